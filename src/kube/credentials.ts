@@ -1,0 +1,24 @@
+/** Where the API servers are, and how to tell them from impostors. */
+export interface Cluster {
+  readonly servers: readonly URL[];
+  /** PEM. Absent means the system's roots. */
+  readonly ca?: string;
+  readonly serverName?: string;
+  readonly insecureSkipVerify?: boolean;
+  readonly proxyUrl?: string;
+}
+
+export interface Credential {
+  /** PEM, with `key`. */
+  readonly cert?: string;
+  readonly key?: string;
+  readonly token?: string;
+}
+
+/** The credentials of the process itself, which change as files rotate and plugins run. */
+export interface CredentialSource {
+  /** The same object until they change. Throws an `UnreachableError` while there are none that can work. */
+  current(): Credential | Promise<Credential>;
+  /** The server answered 401 to this one. */
+  rejected(credential: Credential): void;
+}

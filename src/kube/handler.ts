@@ -1,0 +1,54 @@
+import type { Body } from './body.ts';
+import type { Question } from './request.ts';
+
+/** Names are in lower case. Hop-by-hop headers, `host` and `authorization` are never among them. */
+export type Headers = Readonly<Record<string, string | string[] | undefined>>;
+
+/** Whose credentials go upstream. Only the server knows which user an `authorization` stands for. */
+export type Caller =
+  | { readonly kind: 'node' }
+  | { readonly kind: 'token'; readonly authorization: string }
+  | { readonly kind: 'anonymous' };
+
+export interface ApiRequest extends Question {
+  readonly headers: Headers;
+  readonly body?: Body;
+  /** The User-Agent up to its first slash, in lower case. It selects filters and caching, and proves nothing. */
+  readonly agent: string;
+  readonly caller: Caller;
+  /** It carries an `Impersonate-*` header, so the answer is for somebody other than the caller. */
+  readonly impersonating: boolean;
+  /** Aborts when nobody waits for the answer any more. It reaches everything that the request opened. */
+  readonly signal: AbortSignal;
+  /** For a watch: where the server is unreachable, answer once it is back or `timeoutSeconds` have passed. */
+  readonly waitForLink?: boolean;
+}
+
+export interface ApiResponse {
+  readonly status: number;
+  readonly headers: Headers;
+  /** A stage that does not pass a body on reads it to its end, or aborts the request that it belongs to. */
+  readonly body: Body;
+}
+
+/** Rejects with a `StatusError` for the client to see; with an `UnreachableError` when no server answered. */
+export type Handler = (request: ApiRequest) => Promise<ApiResponse>;
+
+export type Stage = (next: Handler) => Handler;
+
+/** The first stage sees a request first and its response last. */
+export function compose(stages: readonly Stage[], last: Handler): Handler {
+  return stages.reduceRight((next, stage) => stage(next), last);
+}
+
+export function header(headers: Headers, name: string): string {
+  const value = headers[name] ?? '';
+  return typeof value === 'string' ? value : value.join(', ');
+}
+
+/** Whether the API server can be reached. */
+export interface Link {
+  readonly online: boolean;
+  /** Returns the function that stops the calls. */
+  onChange(listener: (online: boolean) => void): () => void;
+}

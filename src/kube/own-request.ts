@@ -1,0 +1,55 @@
+import { readBody } from './body.ts';
+import type { ApiRequest, Caller, Handler, Headers } from './handler.ts';
+import { parseQuestion } from './request.ts';
+import { type Status, StatusError } from './status.ts';
+
+/** The agent of the requests that the hub makes for itself. */
+export const HUB_AGENT = 'outpost';
+
+const MAX_ANSWER_BYTES = 64 << 20;
+
+export interface OwnRequestOptions {
+  readonly signal: AbortSignal;
+  /** The node, unless given. */
+  readonly caller?: Caller;
+  readonly headers?: Headers;
+  /** Sent as JSON. */
+  readonly json?: unknown;
+}
+
+/** A request that starts here rather than with a client. */
+export function ownRequest(method: string, url: string, options: OwnRequestOptions): ApiRequest {
+  const body = options.json === undefined ? undefined : Buffer.from(JSON.stringify(options.json));
+  return {
+    ...parseQuestion(method, url),
+    headers: {
+      accept: 'application/json',
+      'user-agent': HUB_AGENT,
+      ...(body && { 'content-type': 'application/json' }),
+      ...options.headers,
+    },
+    body,
+    agent: HUB_AGENT,
+    caller: options.caller ?? { kind: 'node' },
+    impersonating: false,
+    signal: options.signal,
+  };
+}
+
+/** Asks in JSON. Anything but success throws a `StatusError` with the server's code and message. */
+export async function callJson<T>(
+  handle: Handler,
+  method: string,
+  url: string,
+  options: OwnRequestOptions,
+): Promise<T> {
+  const response = await handle(ownRequest(method, url, options));
+  const text = (await readBody(response.body, MAX_ANSWER_BYTES)).toString();
+  if (response.status < 300) return JSON.parse(text) as T;
+  const status: Partial<Status> = response.headers['content-type'] === 'application/json' ? JSON.parse(text) : {};
+  throw new StatusError(
+    response.status,
+    status.reason ?? '',
+    status.message ?? `${method} ${url}: HTTP ${response.status}`,
+  );
+}

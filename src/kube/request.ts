@@ -1,0 +1,173 @@
+import { StatusError } from './status.ts';
+
+export type Verb = 'get' | 'list' | 'watch' | 'create' | 'update' | 'patch' | 'delete' | 'deletecollection' | 'other';
+
+export interface Resource {
+  readonly group: string;
+  readonly version: string;
+  readonly resource: string;
+}
+
+/** What a path addresses. A part that it lacks is "". */
+export interface Target extends Resource {
+  readonly namespace: string;
+  readonly name: string;
+  readonly subresource: string;
+}
+
+/** The query parameters of a read, as the server understands them. One that is absent is "", 0 or false. */
+export interface ReadOptions {
+  readonly labelSelector: string;
+  readonly fieldSelector: string;
+  readonly resourceVersion: string;
+  readonly resourceVersionMatch: string;
+  readonly limit: number;
+  readonly continue: string;
+  readonly timeoutSeconds: number;
+  readonly allowWatchBookmarks: boolean;
+  /** Absent differs from false: a watch with no resourceVersion then starts with the present objects. */
+  readonly sendInitialEvents: boolean | undefined;
+}
+
+/** A method and URL, parsed the way kube-apiserver parses them. */
+export interface Question {
+  readonly method: string;
+  /** Path and query, byte for byte as they go upstream. */
+  readonly url: string;
+  readonly verb: Verb;
+  /** Absent for discovery, `/version`, `/healthz` and the like. */
+  readonly target: Target | undefined;
+  readonly options: ReadOptions;
+}
+
+const VERBS = new Map<string, Verb>([
+  ['GET', 'get'],
+  ['POST', 'create'],
+  ['PUT', 'update'],
+  ['PATCH', 'patch'],
+  ['DELETE', 'delete'],
+]);
+
+/** Throws a 400 for a URL that the hub and the server might read differently. */
+export function parseQuestion(method: string, url: string): Question {
+  const [path, query] = splitUrl(url);
+  const { target, watchPath } = parsePath(path);
+  let verb = VERBS.get(method) ?? 'other';
+  // What follows `proxy` belongs to another server, whose query may hold anything.
+  const read = verb === 'get' && target !== undefined && target.subresource === '';
+  const params = read && query !== '' ? parseQuery(query) : undefined;
+  if (verb === 'get' && watchPath) verb = 'watch';
+  else if (verb === 'get' && target?.name === '') verb = parseFlag(params?.get('watch')) ? 'watch' : 'list';
+  else if (verb === 'delete' && target?.name === '') verb = 'deletecollection';
+  return { method, url, verb, target, options: params ? readOptions(params) : NO_OPTIONS };
+}
+
+export function splitUrl(url: string): [path: string, query: string] {
+  const mark = url.indexOf('?');
+  return mark < 0 ? [url, ''] : [url.slice(0, mark), url.slice(mark + 1)];
+}
+
+/** The same request with these query parameters set or, where undefined, removed. */
+export function withQuery<T extends Question>(request: T, changes: Record<string, string | undefined>): T {
+  const [path, query] = splitUrl(request.url);
+  const params = new URLSearchParams(query);
+  for (const [name, value] of Object.entries(changes)) {
+    if (value === undefined) params.delete(name);
+    else params.set(name, value);
+  }
+  return { ...request, ...parseQuestion(request.method, params.size > 0 ? `${path}?${params}` : path) };
+}
+
+export function pathOf({ group, version, namespace, resource, name, subresource }: Resource & Partial<Target>): string {
+  const parts = [
+    group ? 'apis' : 'api',
+    group,
+    version,
+    namespace && 'namespaces',
+    namespace,
+    resource,
+    name,
+    subresource,
+  ];
+  return parts.map((part) => (part ? `/${encodeURIComponent(part)}` : '')).join('');
+}
+
+/** As kubectl and RBAC messages spell it: `pods`, `endpointslices.discovery.k8s.io`. */
+export function qualifiedName({ group, resource }: Pick<Resource, 'group' | 'resource'>): string {
+  return group ? `${resource}.${group}` : resource;
+}
+
+export function agentOf(userAgent: string): string {
+  const slash = userAgent.indexOf('/');
+  return (slash < 0 ? userAgent : userAgent.slice(0, slash)).trim().toLowerCase();
+}
+
+function parsePath(path: string): { target?: Target; watchPath?: boolean } {
+  if (!path.startsWith('/')) throw badUrl('the path does not start with a slash');
+  const segments = path.slice(1, path.endsWith('/') ? -1 : undefined).split('/');
+  const parts = path.includes('%') ? segments.map(decode) : segments;
+  const root = parts[0] === 'api' ? 2 : parts[0] === 'apis' ? 3 : parts.length;
+  const watchPath = parts[root] === 'watch';
+  let at = watchPath ? root + 1 : root;
+  const inNamespace = parts[at] === 'namespaces' && !['status', 'finalize', undefined].includes(parts[at + 2]);
+  const namespace = inNamespace ? (parts[at + 1] as string) : '';
+  if (inNamespace) at += 2;
+  const [resource, name = '', subresource = ''] = parts.slice(at, at + 3);
+
+  const checked = subresource === 'proxy' ? parts.slice(0, at + 3) : parts;
+  if (path !== '/' && checked.some((part) => part === '' || part === '.' || part === '..' || part.includes('/'))) {
+    throw badUrl('the path has an empty segment, a dot segment or an encoded slash');
+  }
+  if (resource === undefined) return {};
+  const group = root === 3 ? (parts[1] as string) : '';
+  const version = parts[root - 1] as string;
+  // The server authorises what is left of a longer path, but routes the whole of it.
+  const rest = subresource === 'proxy' ? subresource : parts.slice(at + 2).join('/');
+  return { target: { group, version, resource, namespace, name, subresource: rest }, watchPath };
+}
+
+function parseQuery(query: string): URLSearchParams {
+  // Go drops a parameter with a semicolon or a broken escape, where other parsers keep it.
+  if (query.includes(';')) throw badUrl('the query has a semicolon; write it as %3B');
+  decode(query);
+  return new URLSearchParams(`&${query}`);
+}
+
+function decode(text: string): string {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    throw badUrl('a percent escape is malformed');
+  }
+}
+
+function badUrl(why: string): StatusError {
+  return new StatusError(400, 'BadRequest', `outpost refuses this URL: ${why}`);
+}
+
+/** Kubernetes takes any value but "0" and "false" for true, an empty one too. */
+function parseFlag(value: string | null | undefined): boolean | undefined {
+  return value == null ? undefined : value !== '0' && value.toLowerCase() !== 'false';
+}
+
+function parseCount(params: URLSearchParams, name: string): number {
+  const value = params.get(name) ?? '0';
+  if (!/^[+-]?\d{1,18}$/.test(value)) throw badUrl(`${name} is not a whole number`);
+  return Math.max(0, Number(value));
+}
+
+function readOptions(params: URLSearchParams): ReadOptions {
+  return {
+    labelSelector: params.get('labelSelector') ?? '',
+    fieldSelector: params.get('fieldSelector') ?? '',
+    resourceVersion: params.get('resourceVersion') ?? '',
+    resourceVersionMatch: params.get('resourceVersionMatch') ?? '',
+    limit: parseCount(params, 'limit'),
+    continue: params.get('continue') ?? '',
+    timeoutSeconds: parseCount(params, 'timeoutSeconds'),
+    allowWatchBookmarks: parseFlag(params.get('allowWatchBookmarks')) ?? false,
+    sendInitialEvents: parseFlag(params.get('sendInitialEvents')),
+  };
+}
+
+const NO_OPTIONS = readOptions(new URLSearchParams());

@@ -1,0 +1,45 @@
+import type { ApiResponse } from './handler.ts';
+
+export interface Status {
+  readonly kind: 'Status';
+  readonly apiVersion: 'v1';
+  readonly metadata: object;
+  readonly status: 'Failure' | 'Success';
+  readonly message: string;
+  readonly reason: string;
+  readonly details?: { readonly name?: string; readonly group?: string; readonly kind?: string };
+  readonly code: number;
+}
+
+export function failure(code: number, reason: string, message: string, details?: Status['details']): Status {
+  return { kind: 'Status', apiVersion: 'v1', metadata: {}, status: 'Failure', message, reason, details, code };
+}
+
+/** In JSON, which every client reads whatever it asked for. */
+export function statusResponse(status: Status): ApiResponse {
+  const body = Buffer.from(`${JSON.stringify(status)}\n`);
+  return { status: status.code, headers: { 'content-type': 'application/json' }, body };
+}
+
+/** An error that the client gets as a `Status`. */
+export class StatusError extends Error {
+  override readonly name: string = 'StatusError';
+  readonly status: Status;
+
+  constructor(code: number, reason: string, message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.status = failure(code, reason, message);
+  }
+}
+
+/** No API server answered. It has no `Retry-After`, on which client-go would stall through ten retries. */
+export class UnreachableError extends StatusError {
+  override readonly name = 'UnreachableError';
+  /** The request had left, so a write may have happened all the same. */
+  readonly sent: boolean;
+
+  constructor(why: string, options?: ErrorOptions & { sent?: boolean }) {
+    super(503, 'ServiceUnavailable', `outpost cannot reach the API server: ${why}`, options);
+    this.sent = options?.sent ?? false;
+  }
+}
