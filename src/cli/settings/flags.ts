@@ -1,0 +1,72 @@
+import { existsSync } from 'node:fs';
+import { type Command, Option } from 'commander';
+import { SettingError } from '../../kube/setting-error.ts';
+import { flagOf, type Setting, SWITCH, type Table, type Values } from './kinds.ts';
+
+/** Where `outpost install` writes the settings. */
+export const INSTALLED_SETTINGS = '/etc/outpost/outpost.yaml';
+
+export interface FlagOptions<T extends Table> {
+  /** The flags that `--help` shows; all, unless given. The others are still accepted. */
+  readonly shown?: readonly (keyof T)[];
+  /** Without `--config`, read the installed hub's settings file if there is one. */
+  readonly installed?: boolean;
+  /** Headings for the help, each with the part of the table that goes under it. */
+  readonly sections?: Readonly<Record<string, Table>>;
+}
+
+/** Gives a command `--config` and a flag for each setting. The command's action calls the returned function. */
+export function addSettings<T extends Table>(
+  command: Command,
+  table: T,
+  options: FlagOptions<T> = {},
+): () => Promise<Values<T>> {
+  const fallback = options.installed ? ` (default: ${INSTALLED_SETTINGS}, if it exists)` : '';
+  command.option('--config <path>', `YAML file with any of the flags as keys. A flag wins over it.${fallback}`);
+  for (const [key, setting] of Object.entries(table)) {
+    if (setting.read) continue;
+    const option = optionOf(key, setting).hideHelp(options.shown?.includes(key) === false);
+    const section = Object.entries(options.sections ?? {}).find(([, part]) => key in part);
+    command.addOption(section ? option.helpGroup(`${section[0]}:`) : option);
+  }
+  return () => {
+    const { config, ...flags } = command.opts();
+    const installed = options.installed && existsSync(INSTALLED_SETTINGS) ? INSTALLED_SETTINGS : undefined;
+    return resolveSettings(table, flags, config ?? installed);
+  };
+}
+
+/** Every setting's value: from its flags' texts, else from the file, else its default. */
+export async function resolveSettings<T extends Table>(
+  table: T,
+  flags: Readonly<Record<string, readonly string[] | undefined>>,
+  file?: string,
+): Promise<Values<T>> {
+  const values = file ? (await import('./file.ts')).readSettingsFile(file, table) : {};
+  for (const [key, setting] of Object.entries(table)) {
+    try {
+      if (flags[key] || !(key in values)) values[key] = setting.parse(flags[key] ?? [], '.');
+    } catch (error) {
+      throw new SettingError(`--${flagOf(key)}: ${(error as Error).message}`);
+    }
+  }
+  return values as Values<T>;
+}
+
+function optionOf(key: string, { help, placeholder, fallback }: Setting<unknown>): Option {
+  const dashes = key.length === 1 ? `-${key}, --${key}${key}` : `--${flagOf(key)}`;
+  const option = new Option(`${dashes} <${placeholder}>`, fallback ? `${help} (default: ${fallback})` : help);
+  // commander refuses to declare a long flag of one letter, such as klog's --v, but parses it.
+  if (key.length === 1) Object.assign(option, { long: `--${key}`, flags: `-${key}, --${key} <${placeholder}>` });
+  return option.argParser((value, before: string[] = []) => [...before, value]);
+}
+
+/** In Go a switch takes a value only after `=`, so a bare one must not swallow the next argument. */
+export function withBareSwitches(command: Command, args: readonly string[]): string[] {
+  const switches = (parent: Command): (string | undefined)[] => [
+    ...parent.options.filter((option) => option.flags.endsWith(`<${SWITCH}>`)).map((option) => option.long),
+    ...parent.commands.flatMap(switches),
+  ];
+  const known = switches(command);
+  return args.map((arg, i) => (known.includes(arg) && !/^(true|false)$/.test(args[i + 1] ?? '') ? `${arg}=true` : arg));
+}
