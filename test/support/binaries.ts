@@ -1,0 +1,93 @@
+import { createHash } from 'node:crypto';
+import { existsSync } from 'node:fs';
+import { mkdir, mkdtemp, rename, rm } from 'node:fs/promises';
+import { delimiter, join } from 'node:path';
+import { load } from 'js-yaml';
+import { run } from './daemon.ts';
+import { projectRoot } from './scratch.ts';
+
+const kubernetes = '1.34';
+const envtestVersion = 'v1.34.1';
+const envtestIndex = 'https://raw.githubusercontent.com/kubernetes-sigs/controller-tools/HEAD/envtest-releases.yaml';
+const envtestBinaries = ['etcd', 'kube-apiserver', 'kubectl'];
+
+export interface Sources {
+  env?: Record<string, string | undefined>;
+  /** Where downloads are kept. */
+  cache?: string;
+  index?: string;
+}
+
+export function findIn(path: string | undefined, name: string) {
+  const directories = path?.split(delimiter).filter(Boolean) ?? [];
+  return directories.map((directory) => join(directory, name)).find(existsSync);
+}
+
+/** The path of etcd or a Kubernetes program: from KUBEBUILDER_ASSETS, else PATH, else conda-forge, else envtest. */
+export async function binary(name: string, sources: Sources = {}) {
+  const { env = process.env, cache = join(projectRoot, '.cache'), index = envtestIndex } = sources;
+  const conda = join(cache, `conda-${kubernetes}`);
+  const envtest = join(cache, `envtest-${envtestVersion}`);
+  const found = findIn([env.KUBEBUILDER_ASSETS, env.PATH, join(conda, 'bin'), envtest].join(delimiter), name);
+  if (found) return found;
+
+  const installer = findIn(env.PATH, 'micromamba') ?? findIn(env.PATH, 'conda');
+  if (installer) {
+    await install(cache, conda, (directory) => fromConda(installer, directory));
+    return join(conda, 'bin', name);
+  }
+  if (!envtestBinaries.includes(name)) {
+    throw new Error(`${name} is not in KUBEBUILDER_ASSETS or PATH. Put it there, or install micromamba to fetch it.`);
+  }
+  await install(cache, envtest, (directory) => fromEnvtest(index, directory));
+  return join(envtest, name);
+}
+
+/** The target appears whole or not at all, so an interrupted download is simply repeated. */
+async function install(cache: string, target: string, fill: (directory: string) => Promise<void>) {
+  await mkdir(cache, { recursive: true });
+  const staging = await mkdtemp(join(cache, 'partial-'));
+  try {
+    await fill(join(staging, 'files'));
+    await rename(join(staging, 'files'), target);
+  } finally {
+    await rm(staging, { recursive: true, force: true });
+  }
+}
+
+async function fromConda(installer: string, directory: string) {
+  process.stderr.write(`Fetching Kubernetes ${kubernetes} and etcd from conda-forge, once.\n`);
+  const packages = ['server', 'node', 'client'].map((part) => `kubernetes-${part}=${kubernetes}`);
+  await run([
+    installer,
+    'create',
+    '-y',
+    '-p',
+    directory,
+    '--override-channels',
+    '-c',
+    'conda-forge',
+    ...packages,
+    'etcd',
+  ]);
+}
+
+async function fromEnvtest(index: string, directory: string) {
+  const file = `envtest-${envtestVersion}-linux-${process.arch.replace('x64', 'amd64')}.tar.gz`;
+  process.stderr.write(`Fetching ${file}, once.\n`);
+  const { releases } = load((await download(index)).toString()) as any;
+  const release = releases[envtestVersion]?.[file];
+  if (!release) throw new Error(`${index} lists no ${file}. Set KUBEBUILDER_ASSETS, or install micromamba.`);
+  const archive = await download(release.selfLink);
+  const hash = createHash('sha512').update(archive).digest('hex');
+  if (hash !== release.hash) throw new Error(`${release.selfLink} has the SHA-512 ${hash}, not ${release.hash}.`);
+  await mkdir(directory);
+  await run(['tar', '-xz', '--strip-components=2', '-C', directory], { input: archive });
+}
+
+async function download(url: string) {
+  const response = await fetch(url);
+  if (!response.ok)
+    throw new Error(`${url} answered ${response.status}. Set KUBEBUILDER_ASSETS, or install micromamba.`);
+  return Buffer.from(await response.arrayBuffer());
+}
