@@ -1,0 +1,38 @@
+TSX := node --import tsx
+
+.PHONY: build lint test bench stress demo playground cluster dist
+
+build: node_modules
+	@node build.mjs
+
+node_modules: package-lock.json
+	npm ci --ignore-scripts --no-audit --no-fund
+	@touch $@
+
+lint: node_modules
+	npx biome ci --error-on-warnings
+	npx tsc
+
+# ONLY is a pattern for the test files' paths.
+test: node_modules
+	@node --experimental-vm-modules --disable-warning=ExperimentalWarning node_modules/jest/bin/jest.js $(ONLY)
+
+# ONLY names benchmarks, comma-separated. PEER is the path of a yurthub binary to compare with.
+bench: build
+	@$(TSX) test/bench/run.ts
+
+stress: build
+	@$(TSX) test/stress/run.ts
+
+demo: build
+	@$(TSX) test/demo/demo.ts
+
+playground: build
+	@$(TSX) test/demo/playground.ts
+
+# A cluster for test runs to share, which saves each its start.
+cluster: node_modules
+	@$(TSX) test/support/keep-cluster.ts
+
+dist: node_modules
+	@node build.mjs --tarball
