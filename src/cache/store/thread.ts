@@ -1,0 +1,65 @@
+import { createRequire } from 'node:module';
+import { Worker } from 'node:worker_threads';
+import type { Calls, Reply, StoreOptions } from './protocol.ts';
+
+interface Waiting {
+  readonly since: number;
+  resolve(result: never): void;
+  reject(error: Error): void;
+}
+
+/** Calls into the worker that owns the disk. One that dies is started again by the next call. */
+export class DiskThread {
+  readonly #options: StoreOptions;
+  readonly #waiting: Waiting[] = [];
+  #worker: Worker | undefined;
+
+  constructor(options: StoreOptions) {
+    this.#options = options;
+  }
+
+  /** How long the oldest unanswered call has waited, in milliseconds. */
+  get delay(): number {
+    return this.#waiting[0] ? performance.now() - this.#waiting[0].since : 0;
+  }
+
+  call<Name extends keyof Calls>(
+    name: Name,
+    args: Parameters<Calls[Name]>,
+    transfer: ArrayBuffer[] = [],
+  ): Promise<ReturnType<Calls[Name]>> {
+    return new Promise((resolve, reject) => {
+      this.#worker ??= this.#start();
+      this.#worker.postMessage([name, ...args], transfer);
+      this.#waiting.push({ since: performance.now(), resolve, reject });
+    });
+  }
+
+  /** Does not wait: a thread that is stuck in a write cannot be ended. */
+  stop(): void {
+    this.#worker?.unref();
+    void this.#worker?.terminate();
+  }
+
+  #start(): Worker {
+    const worker = new Worker(createRequire(import.meta.url).resolve('#store-worker'), {
+      workerData: this.#options,
+      execArgv: [],
+      resourceLimits: { maxYoungGenerationSizeMb: 2 },
+    });
+    let failure = new Error('the store is closed');
+    worker.on('message', (reply: Reply) => {
+      const waiting = this.#waiting.shift();
+      if ('error' in reply) waiting?.reject(new Error(reply.error));
+      else waiting?.resolve(reply.result as never);
+    });
+    worker.on('error', (error) => {
+      failure = error;
+    });
+    worker.on('exit', () => {
+      this.#worker = undefined;
+      for (const waiting of this.#waiting.splice(0)) waiting.reject(failure);
+    });
+    return worker;
+  }
+}
