@@ -8,16 +8,18 @@ export interface RunOptions {
   env?: Record<string, string | undefined>;
   cwd?: string;
   input?: string | Buffer;
+  /** A command to put in front, which runs this one somewhere else. */
+  enter?: string[];
 }
 
 /** Has the kernel kill the command when this process dies, however it dies. The pid is the command's own. */
-const tied = (command: string[]) => ['--pdeathsig', 'KILL', ...command];
+const tied = (command: string[], enter: string[] = []) => ['--pdeathsig', 'KILL', ...enter, ...command];
 
 /** Runs a command to its end, whatever its exit code. */
-export function attempt(command: string[], { env, cwd, input }: RunOptions = {}) {
+export function attempt(command: string[], { env, cwd, input, enter }: RunOptions = {}) {
   return new Promise<{ code: number | null; stdout: string; stderr: string }>((resolve) => {
     const options = { env: { ...process.env, ...env }, cwd, maxBuffer: 2 ** 30 };
-    const child = execFile('setpriv', tied(command), options, (_, stdout, stderr) =>
+    const child = execFile('setpriv', tied(command, enter), options, (_, stdout, stderr) =>
       resolve({ code: child.exitCode, stdout, stderr }),
     );
     child.stdin!.on('error', () => {}).end(input);
@@ -62,8 +64,8 @@ export class Daemon {
 
   start() {
     const log = openSync(this.logFile, 'a');
-    const { env, cwd } = this.options;
-    const child = spawn('setpriv', tied(this.command), {
+    const { env, cwd, enter } = this.options;
+    const child = spawn('setpriv', tied(this.command, enter), {
       env: { ...process.env, ...env },
       cwd,
       stdio: ['ignore', log, log],
