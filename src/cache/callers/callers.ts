@@ -1,0 +1,171 @@
+import { hash } from 'node:crypto';
+import type { SelfSubjectReview } from 'kubernetes-types/authentication/v1.js';
+import type { ApiRequest, ApiResponse, Handler, Stage } from '../../kube/handler.ts';
+import { callJson } from '../../kube/own-request.ts';
+import { UnreachableError } from '../../kube/status.ts';
+import type { Store, Table } from '../store/store.ts';
+import { expiryOf, type Identity, identityOf, NODE } from './identity.ts';
+import { LocalPods } from './local-pods.ts';
+import { ServerClock } from './server-clock.ts';
+
+export type { Identity };
+
+/** Stored under the hash of an `Authorization` header. */
+interface Token {
+  readonly identity: Identity;
+  /** By the server's clock, like `expires`. */
+  readonly learnt: number;
+  readonly expires?: number;
+  /** kubelet got it through this hub. */
+  readonly issued?: boolean;
+  /** The server answered 401. Only the fact that it was issued here remains. */
+  readonly withdrawn?: boolean;
+}
+
+const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
+const REVIEW = { apiVersion: 'authentication.k8s.io/v1', kind: 'SelfSubjectReview' };
+const REVIEW_TIMEOUT_MS = 15_000;
+const MAX_REVIEWS = 128;
+const MAX_TOKENS = 4096;
+/** For one pod, or for one user's tokens that are bound to no pod. */
+const MAX_TOKENS_PER_HOLDER = 8;
+/** A refusal is not for ever: the authenticator may only have been down. */
+const REFUSAL_MS = 10_000;
+const MAX_REFUSALS = 1024;
+
+/** Knows who a token stands for, on the server's word alone. */
+export class Callers {
+  readonly pods = new LocalPods();
+  readonly clock: ServerClock;
+  readonly #tokens: Table<Token>;
+  readonly #lastUse = new WeakMap<Token, number>();
+  readonly #reviews = new Map<string, Promise<void>>();
+  readonly #refusedUntil = new Map<string, number>();
+  #next: Handler | undefined;
+
+  constructor(store: Store) {
+    this.#tokens = store.table('tokens');
+    this.clock = new ServerClock(Math.max(0, ...Array.from(this.#tokens.values(), (token) => token.learnt)));
+    this.pods.onGone(() => {
+      for (const [key, { identity }] of this.#tokens.entries()) {
+        if (identity.pod !== undefined && !this.pods.has(identity.pod)) this.#tokens.delete(key);
+      }
+    });
+  }
+
+  /** Goes below whatever answers offline. Reviews go to its next handler. */
+  readonly stage: Stage = (next) => {
+    this.#next = async (request): Promise<ApiResponse> => {
+      const response = await next(request);
+      this.clock.set(response.headers);
+      return response;
+    };
+    return (request) => {
+      const { caller, target } = request;
+      // Behind `proxy` it is another server that answers.
+      if (caller.kind !== 'token' || target?.subresource === 'proxy') return next(request);
+      return next(request).then((response) => {
+        if (response.status === 401) this.#withdraw(keyOf(caller.authorization));
+        return response;
+      });
+    };
+  };
+
+  /** Sends nothing. Undefined for anonymous and impersonating requests, and for tokens unknown or expired. */
+  known({ caller, impersonating }: ApiRequest): Identity | undefined {
+    if (impersonating || caller.kind === 'anonymous') return undefined;
+    if (caller.kind === 'node') return NODE;
+    const token = this.#tokens.get(keyOf(caller.authorization));
+    if (token === undefined || token.withdrawn) return undefined;
+    const now = this.clock.now();
+    // Offline, kubelet can give a pod nothing better than its last token.
+    if (now >= (token.expires ?? Infinity) && !(token.issued && this.#isLocal(token))) return undefined;
+    this.#lastUse.set(token, now);
+    return token.identity;
+  }
+
+  /** Asks the server about a token that is not known. Never rejects. */
+  async identify(request: ApiRequest): Promise<Identity | undefined> {
+    const identity = this.known(request);
+    if (identity || request.impersonating || request.caller.kind !== 'token') return identity;
+    const key = keyOf(request.caller.authorization);
+    if (performance.now() < (this.#refusedUntil.get(key) ?? 0)) return undefined;
+    if (!this.#reviews.has(key) && this.#reviews.size < MAX_REVIEWS) {
+      const review = this.#review(key, request.caller.authorization).finally(() => this.#reviews.delete(key));
+      this.#reviews.set(key, review);
+    }
+    await this.#reviews.get(key);
+    return this.known(request);
+  }
+
+  /** The server has just issued this token to kubelet, with an audience that the server itself accepts. */
+  issued(token: string, identity: Identity): void {
+    if (identity.pod !== undefined) this.pods.grace(identity.pod);
+    this.#learn(`Bearer ${token}`, identity, true);
+  }
+
+  /** The pods now on the node. The tokens of all others are forgotten soon after. */
+  keepPods(uids: ReadonlySet<string>): void {
+    this.pods.keep(uids);
+  }
+
+  /** The owners that a pod still on the node has a token for. */
+  podOwners(): Set<string> {
+    const local = [...this.#tokens.values()].filter((token) => this.#isLocal(token));
+    return new Set(local.map((token) => token.identity.owner));
+  }
+
+  async #review(key: string, authorization: string): Promise<void> {
+    try {
+      const { status } = await callJson<SelfSubjectReview>(this.#next as Handler, 'POST', REVIEW_URL, {
+        caller: { kind: 'token', authorization },
+        json: REVIEW,
+        signal: AbortSignal.timeout(REVIEW_TIMEOUT_MS),
+      });
+      const identity = identityOf(status?.userInfo ?? {});
+      if (identity) this.#learn(authorization, identity, this.#tokens.get(key)?.issued);
+    } catch (error) {
+      if (error instanceof UnreachableError) return;
+    }
+    if (this.#refusedUntil.size >= MAX_REFUSALS) this.#refusedUntil.clear();
+    this.#refusedUntil.set(key, performance.now() + REFUSAL_MS);
+  }
+
+  #learn(authorization: string, identity: Identity, issued: boolean | undefined): void {
+    const token: Token = { identity, learnt: this.clock.now(), expires: expiryOf(authorization), issued };
+    const key = keyOf(authorization);
+    const others = [...this.#tokens.entries()].filter(([other]) => other !== key);
+    const siblings = others.filter(([, other]) => holderOf(other) === holderOf(token));
+    if (siblings.length >= MAX_TOKENS_PER_HOLDER) this.#evictFrom(siblings);
+    else if (others.length >= MAX_TOKENS) this.#evictFrom(others);
+    this.#tokens.set(key, token);
+  }
+
+  /** The least recently used goes, and one of a pod on this node only if there is no other. */
+  #evictFrom(candidates: [string, Token][]): void {
+    const strangers = candidates.filter(([, token]) => !this.#isLocal(token));
+    const usedAt = ([, token]: [string, Token]): number => this.#lastUse.get(token) ?? token.learnt;
+    const [key] = (strangers.length > 0 ? strangers : candidates).reduce((a, b) => (usedAt(b) < usedAt(a) ? b : a));
+    this.#tokens.delete(key);
+  }
+
+  #withdraw(key: string): void {
+    const token = this.#tokens.get(key);
+    if (token === undefined || token.withdrawn) return;
+    this.#refusedUntil.delete(key);
+    if (token.issued) this.#tokens.set(key, { ...token, withdrawn: true });
+    else this.#tokens.delete(key);
+  }
+
+  #isLocal({ identity }: Token): boolean {
+    return identity.pod !== undefined && this.pods.has(identity.pod);
+  }
+}
+
+function keyOf(authorization: string): string {
+  return hash('sha256', authorization, 'base64url');
+}
+
+function holderOf({ identity, issued }: Token): string {
+  return `${issued ? 'issued' : 'shown'} ${identity.pod ?? identity.owner}`;
+}

@@ -1,0 +1,23 @@
+import { type Headers, header } from '../../kube/handler.ts';
+
+/** The API server's time, which is what tokens expire by. A node's own clock may jump by decades. */
+export class ServerClock {
+  readonly #notBefore: number;
+  #offset: number | undefined;
+
+  /** `notBefore` is a time that is known to have passed. */
+  constructor(notBefore: number) {
+    this.#notBefore = notBefore;
+  }
+
+  /** Takes the time from an answer of the server. */
+  set(headers: Headers): void {
+    const date = Date.parse(header(headers, 'date'));
+    if (!Number.isNaN(date)) this.#offset = date - performance.now();
+  }
+
+  now(): number {
+    if (this.#offset !== undefined) return this.#offset + performance.now();
+    return Math.max(Date.now(), this.#notBefore + performance.now());
+  }
+}
