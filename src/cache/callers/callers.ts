@@ -19,7 +19,7 @@ interface Token {
   /** kubelet got it through this hub. */
   readonly issued?: boolean;
   /** The server answered 401. Only the fact that it was issued here remains. */
-  readonly withdrawn?: boolean;
+  readonly withdrawn?: 'expired' | 'refused';
 }
 
 const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
@@ -65,7 +65,10 @@ export class Callers {
       // Behind `proxy` it is another server that answers.
       if (caller.kind !== 'token' || target?.subresource === 'proxy') return next(request);
       return next(request).then((response) => {
-        if (response.status === 401) this.#withdraw(keyOf(caller.authorization));
+        if (response.status === 401) {
+          this.clock.set(response.headers);
+          this.#withdraw(keyOf(caller.authorization));
+        }
         return response;
       });
     };
@@ -77,10 +80,9 @@ export class Callers {
     if (caller.kind === 'node') return NODE;
     const token = this.#tokens.get(keyOf(caller.authorization));
     if (token === undefined || token.withdrawn) return undefined;
-    const now = this.clock.now();
     // Offline, kubelet can give a pod nothing better than its last token.
-    if (now >= (token.expires ?? Infinity) && !(token.issued && this.#isLocal(token))) return undefined;
-    this.#lastUse.set(token, now);
+    if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
+    this.#lastUse.set(token, this.clock.now());
     return token.identity;
   }
 
@@ -99,9 +101,15 @@ export class Callers {
   }
 
   /** The server has just issued this token to kubelet, with an audience that the server itself accepts. */
-  issued(token: string, identity: Identity): void {
-    if (identity.pod !== undefined) this.pods.grace(identity.pod);
-    this.#learn(`Bearer ${token}`, identity, true);
+  issued(authorization: string, identity: Identity): void {
+    this.#learn(authorization, identity, true);
+  }
+
+  /** The link was back long enough for a pod's expired token to be refused, but not for kubelet to renew it. */
+  reissued(authorization: string): void {
+    const key = keyOf(authorization);
+    const token = this.#tokens.get(key);
+    if (token?.withdrawn === 'expired') this.#tokens.set(key, { ...token, withdrawn: undefined });
   }
 
   /** The pods now on the node. The tokens of all others are forgotten soon after. */
@@ -153,8 +161,13 @@ export class Callers {
     const token = this.#tokens.get(key);
     if (token === undefined || token.withdrawn) return;
     this.#refusedUntil.delete(key);
-    if (token.issued) this.#tokens.set(key, { ...token, withdrawn: true });
+    const withdrawn = this.#hasExpired(token) ? 'expired' : 'refused';
+    if (token.issued) this.#tokens.set(key, { ...token, withdrawn });
     else this.#tokens.delete(key);
+  }
+
+  #hasExpired({ expires }: Token): boolean {
+    return expires !== undefined && this.clock.now() >= expires;
   }
 
   #isLocal({ identity }: Token): boolean {
