@@ -1,0 +1,64 @@
+import { createPrivateKey, X509Certificate } from 'node:crypto';
+import { readFileSync } from 'node:fs';
+import { mkdir, rename, writeFile } from 'node:fs/promises';
+import { dirname } from 'node:path';
+import type { Log } from '../../telemetry.ts';
+
+const SAVE_RETRY_MS = 60_000;
+
+/** PEM. `cert` is the chain, leaf first. */
+export interface KeyPair {
+  readonly cert: string;
+  readonly key: string;
+}
+
+export function certificatesIn(pem: string): X509Certificate[] {
+  const blocks = pem.match(/-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g) ?? [];
+  return blocks.map((block) => new X509Certificate(block));
+}
+
+/** In milliseconds since 1970. */
+export function validityOf(cert: string): { from: number; to: number } {
+  const { validFrom, validTo } = new X509Certificate(cert);
+  return { from: Date.parse(validFrom), to: Date.parse(validTo) };
+}
+
+/** Throws unless the files hold a certificate and its key. */
+export function readKeyPair(certFile: string, keyFile: string = certFile): KeyPair {
+  const chain = certificatesIn(readFileSync(certFile, 'utf8'));
+  if (!chain[0]) throw new Error(`${certFile} holds no PEM certificate`);
+  const key = createPrivateKey(readFileSync(keyFile));
+  if (!chain[0].checkPrivateKey(key)) throw new Error(`the key in ${keyFile} is not the certificate's`);
+  return { cert: chain.join(''), key: key.export({ type: 'pkcs8', format: 'pem' }) as string };
+}
+
+/** A pair that the hub saved itself, and can replace if it is lost. */
+export function readSavedPair(file: string, log: Log): KeyPair | undefined {
+  try {
+    return readKeyPair(file);
+  } catch (error) {
+    if ((error as NodeJS.ErrnoException).code !== 'ENOENT') {
+      log.warn({ file, error: (error as Error).message }, 'a saved certificate is unreadable and will be replaced');
+    }
+    return undefined;
+  }
+}
+
+/** Replaces a file in one step. Where the disk refuses, it says so once and goes on trying, with the latest text. */
+export function saver(file: string, log: Log): (text: string) => Promise<void> {
+  let retry: NodeJS.Timeout | undefined;
+  return async function save(text: string): Promise<void> {
+    clearTimeout(retry);
+    try {
+      await mkdir(dirname(file), { recursive: true, mode: 0o700 });
+      await writeFile(`${file}.new`, text, { mode: 0o600, flush: true });
+      await rename(`${file}.new`, file);
+      if (retry) log.info({ file }, 'saved the certificate');
+      retry = undefined;
+    } catch (error) {
+      const fields = { file, error: (error as Error).message };
+      if (!retry) log.error(fields, 'cannot save the certificate; it works, but a restart now would lose it');
+      retry = setTimeout(save, SAVE_RETRY_MS, text).unref();
+    }
+  };
+}
