@@ -1,0 +1,66 @@
+import { pipeline } from 'node:stream';
+import { createGunzip } from 'node:zlib';
+import { type Body, readBody } from '../kube/body.ts';
+import { type ApiResponse, header } from '../kube/handler.ts';
+import { StatusError } from '../kube/status.ts';
+import { type Encoding, formatOf } from './encoding.ts';
+import { ListBody } from './list.ts';
+import { MAX_HELD_BYTES, malformed } from './malformed.ts';
+import { WatchBody } from './watch.ts';
+import { splitWatch } from './watch-splitter.ts';
+
+/** Undefined unless the response is a 200 in JSON or protobuf. Reading a malformed body throws a 502. */
+export function frameList(response: ApiResponse): (ApiResponse & { body: ListBody }) | undefined {
+  if (response.body instanceof ListBody) return response as ApiResponse & { body: ListBody };
+  const encoding = framedEncoding(response);
+  return encoding && withBody(response, ListBody.split(encoding, inflated(response)));
+}
+
+/** Undefined unless the response is a 200 in JSON or protobuf. Reading a malformed body throws a 502. */
+export function frameWatch(response: ApiResponse): (ApiResponse & { body: WatchBody }) | undefined {
+  if (response.body instanceof WatchBody) return response as ApiResponse & { body: WatchBody };
+  const encoding = framedEncoding(response);
+  return encoding && withBody(response, new WatchBody(encoding, splitWatch(encoding, inflated(response))));
+}
+
+/** The whole body, inflated. One past `limit` throws a 502. */
+export async function bufferResponse(
+  response: ApiResponse,
+  limit = MAX_HELD_BYTES / 4,
+): Promise<ApiResponse & { body: Buffer }> {
+  const body = inflated(response);
+  try {
+    return withBody(response, Buffer.isBuffer(body) ? body : await readBody(body, limit));
+  } catch (error) {
+    throw error instanceof StatusError && error.status.code === 413 ? malformed(error.message) : error;
+  }
+}
+
+function framedEncoding({ status, headers }: ApiResponse): Encoding | undefined {
+  const format = formatOf(header(headers, 'content-type'));
+  const readable = ['', 'identity', 'gzip'].includes(header(headers, 'content-encoding'));
+  return status === 200 && readable && format?.as !== 'Table' ? format?.encoding : undefined;
+}
+
+function withBody<T extends Body>(response: ApiResponse, body: T): ApiResponse & { body: T } {
+  const { 'content-encoding': coding, 'content-length': _length, ...headers } = response.headers;
+  return {
+    ...response,
+    headers: coding && coding !== 'gzip' ? { ...headers, 'content-encoding': coding } : headers,
+    body,
+  };
+}
+
+function inflated({ headers, body }: ApiResponse): Body {
+  return headers['content-encoding'] === 'gzip' ? gunzip(body) : body;
+}
+
+/** Inflates no faster than it is read, so a body that inflates without end meets the reader's limits. */
+async function* gunzip(body: Body): AsyncGenerator<Buffer> {
+  const inflater = createGunzip({ chunkSize: 64 << 10 });
+  try {
+    yield* pipeline(Buffer.isBuffer(body) ? [body] : body, inflater, () => {});
+  } catch (error) {
+    throw (error as NodeJS.ErrnoException).code?.startsWith?.('Z_') ? malformed('its gzip stream is damaged') : error;
+  }
+}

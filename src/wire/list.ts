@@ -1,0 +1,132 @@
+import type { Body } from '../kube/body.ts';
+import type { Encoding } from './encoding.ts';
+import { JsonListSplitter, jsonListWriter } from './json/list.ts';
+import type { ListHead, ListWriter } from './list-format.ts';
+import { malformed } from './malformed.ts';
+import { ProtobufListSplitter, protobufListWriter } from './protobuf/list.ts';
+import type { RawObject } from './raw-object.ts';
+
+export type { ListHead };
+
+export interface ListObserver {
+  items(batch: RawObject[]): void;
+  /** Only for a whole, well-formed list, and before the body ends. */
+  end(head: ListHead): void;
+  /** In every other case once reading began. */
+  abandoned?(): void;
+}
+
+interface Source {
+  /** `chunk` is the bytes as they came, where they came as bytes. */
+  readonly batches: AsyncIterable<Batch> | Iterable<Batch>;
+  end(): ListHead | undefined;
+  readonly writer: ListWriter;
+}
+
+interface Batch {
+  readonly items: RawObject[];
+  readonly chunk?: Buffer;
+}
+
+type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
+
+const BATCH_BYTES = 64 << 10;
+
+/**
+ * A list that is split into items once, however many stages look at it, and only as fast as it is read.
+ * It is read once, as bytes or with `read`. Where no stage changes it, the bytes are the server's.
+ */
+export class ListBody implements AsyncIterable<Buffer> {
+  readonly encoding: Encoding;
+  readonly #source: Source;
+  readonly #steps: readonly Step[];
+
+  private constructor(encoding: Encoding, source: Source, steps: readonly Step[] = []) {
+    this.encoding = encoding;
+    this.#source = source;
+    this.#steps = steps;
+  }
+
+  /** Byte for byte what the server would send. */
+  static of(encoding: Encoding, head: ListHead, items: Iterable<RawObject>): ListBody {
+    const writer = encoding === 'json' ? jsonListWriter(head) : protobufListWriter(head);
+    return new ListBody(encoding, { batches: inBatches(items), end: (): ListHead => head, writer });
+  }
+
+  /** From a list's bytes. A Table passes as it is, with no items and no end. */
+  static split(encoding: Encoding, body: Body): ListBody {
+    const splitter = encoding === 'json' ? new JsonListSplitter() : new ProtobufListSplitter();
+    async function* batches(): AsyncGenerator<Batch> {
+      for await (const chunk of Buffer.isBuffer(body) ? [body] : body) yield { items: splitter.push(chunk), chunk };
+    }
+    return new ListBody(encoding, {
+      batches: batches(),
+      end: (): ListHead | undefined => splitter.end(),
+      writer: splitter.writer,
+    });
+  }
+
+  /** The observer sees the items as the steps so far leave them. */
+  observe(observer: ListObserver): ListBody {
+    return new ListBody(this.encoding, this.#source, [...this.#steps, observer]);
+  }
+
+  /** An item for which `rewrite` gives undefined is hidden. */
+  rewrite(rewrite: (item: RawObject) => RawObject | undefined): ListBody {
+    return new ListBody(this.encoding, this.#source, [...this.#steps, rewrite]);
+  }
+
+  /** Consumes the list without serialising it. */
+  async read(items: (batch: RawObject[]) => void): Promise<ListHead> {
+    let head: ListHead | undefined;
+    await this.observe({ items, end: (it) => (head = it) })
+      .#run(false)
+      .next();
+    if (!head) throw malformed('it is a Table, not a list');
+    return head;
+  }
+
+  [Symbol.asyncIterator](): AsyncIterator<Buffer> {
+    return this.#run(true);
+  }
+
+  async *#run(serialise: boolean): AsyncGenerator<Buffer> {
+    const { batches, writer } = this.#source;
+    const waiting = this.#steps.filter((step) => typeof step !== 'function');
+    const rewritten = waiting.length < this.#steps.length;
+    let verbatim = false;
+    try {
+      for await (const { items, chunk } of batches) {
+        const result = this.#steps.reduce(applyStep, items);
+        verbatim = chunk !== undefined && !rewritten;
+        const bytes = serialise && (verbatim ? chunk : writer.write(result));
+        if (bytes && bytes.length > 0) yield bytes;
+      }
+      const head = this.#source.end();
+      while (head && waiting.length > 0) waiting.shift()?.end(head);
+    } finally {
+      for (const observer of waiting) observer.abandoned?.();
+    }
+    if (serialise && !verbatim) for (const bytes of writer.finish()) if (bytes.length > 0) yield bytes;
+  }
+}
+
+function applyStep(items: RawObject[], step: Step): RawObject[] {
+  if (typeof step === 'function') return items.map((item) => step(item)).filter((item) => item !== undefined);
+  if (items.length > 0) step.items(items);
+  return items;
+}
+
+function* inBatches(all: Iterable<RawObject>): Generator<Batch> {
+  let items: RawObject[] = [];
+  let size = 0;
+  for (const item of all) {
+    items.push(item);
+    size += item.bytes.length;
+    if (size < BATCH_BYTES) continue;
+    yield { items };
+    items = [];
+    size = 0;
+  }
+  yield { items };
+}

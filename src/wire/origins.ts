@@ -1,0 +1,50 @@
+import { isPlain, own, same } from './plain.ts';
+
+/** The members by which Kubernetes tells the elements of a list apart, most telling first. */
+const IDENTIFYING = ['name', 'targetRef', 'uid', 'ip', 'addresses', 'key', 'type'];
+
+/**
+ * For each element of `after`, the index in `before` of the element that it was made from, or -1 for a new one.
+ * The fields that were never decoded stay with an element through this pairing, wherever a filter moved it.
+ */
+export function origins(before: readonly unknown[], after: readonly unknown[]): number[] {
+  const found = after.map(() => -1);
+  const free = new Set(before.keys());
+  let open = [...after.keys()];
+
+  function pair(choose: (index: number) => number | undefined): void {
+    open = open.filter((index) => {
+      const origin = choose(index);
+      if (origin === undefined || !free.delete(origin)) return true;
+      found[index] = origin;
+      return false;
+    });
+  }
+
+  function pairBy(keyOf: (element: unknown) => unknown): void {
+    if (open.length === 0 || free.size === 0) return;
+    const candidates = new Map<unknown, number[]>();
+    for (const index of [...free].reverse()) {
+      const key = keyOf(before[index]);
+      if (key !== undefined && !candidates.get(key)?.push(index)) candidates.set(key, [index]);
+    }
+    pair((index) => candidates.get(keyOf(after[index]))?.pop());
+  }
+
+  function pairByMember(name: string): void {
+    pairBy((element) => (isPlain(element) ? JSON.stringify(own(element, name)) : undefined));
+  }
+
+  pairBy((element) => element);
+  pair((index) => (free.has(index) && same(before[index], after[index]) ? index : undefined));
+  if (open.length !== 1 || free.size !== 1) {
+    pairBy((element) => JSON.stringify(element));
+    for (const name of IDENTIFYING) pairByMember(name);
+  }
+  if (open.length !== free.size) {
+    for (const name of new Set(open.flatMap((index) => Object.keys(after[index] ?? {})))) pairByMember(name);
+  }
+  // As many left on each side: they were changed in place.
+  if (open.length === free.size) pairBy(() => true);
+  return found;
+}

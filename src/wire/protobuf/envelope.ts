@@ -1,0 +1,50 @@
+import { malformed } from '../malformed.ts';
+import type { TypeMeta } from '../raw-object.ts';
+import { FieldCursor } from './cursor.ts';
+import { delimitedField, fieldHeader, stringField } from './encode.ts';
+
+// A protobuf body is MAGIC and a runtime.Unknown with these fields.
+export const MAGIC = Buffer.from('k8s\0');
+export const TYPE_FIELD = 1;
+export const CONTENT_FIELD = 2;
+/** Its contentEncoding and contentType, which the server leaves empty. */
+export const ENVELOPE_END = Buffer.from([0x1a, 0, 0x22, 0]);
+
+/** What precedes `size` bytes of content. */
+export function envelopeStart(type: TypeMeta, size: number): Buffer[] {
+  const typeMeta = delimitedField(TYPE_FIELD, [stringField(1, type.apiVersion), stringField(2, type.kind)]);
+  return [MAGIC, ...typeMeta, fieldHeader(CONTENT_FIELD, size)];
+}
+
+export function openEnvelope(bytes: Buffer, start = 0, end = bytes.length): { type: TypeMeta; content: Buffer } {
+  checkMagic(bytes, start, end);
+  let type: TypeMeta | undefined;
+  let content: Buffer | undefined;
+  for (const field = new FieldCursor(bytes, start + MAGIC.length, end); field.next(); ) {
+    if (field.number === TYPE_FIELD) type = readType(field.message());
+    else if (field.number === CONTENT_FIELD) content = field.content();
+  }
+  if (!type || !content) throw malformed('its protobuf envelope is empty');
+  checkObject(content);
+  return { type, content };
+}
+
+export function checkMagic(bytes: Buffer, start: number, end: number): void {
+  if (end - start < MAGIC.length || bytes.readInt32BE(start) !== MAGIC.readInt32BE(0)) {
+    throw malformed('it does not start like Kubernetes protobuf');
+  }
+}
+
+export function readType(field: FieldCursor): TypeMeta {
+  const type = { apiVersion: '', kind: '' };
+  while (field.next()) {
+    if (field.number === 1) type.apiVersion = field.string();
+    else if (field.number === 2) type.kind = field.string();
+  }
+  return type;
+}
+
+/** The lengths of an object's fields, and of its metadata's, must add up. Deeper down, a string looks like a message. */
+export function checkObject(bytes: Buffer): void {
+  for (const field = new FieldCursor(bytes); field.next(); ) if (field.number === 1) field.message().find(0);
+}

@@ -1,0 +1,90 @@
+import type { FieldCursor } from './cursor.ts';
+import { delimitedField, integerField, stringField } from './encode.ts';
+
+/** A value that is read and written whole. */
+export interface Scalar {
+  /** `typeof` its JSON shape. */
+  readonly shapes: readonly string[];
+  read(field: FieldCursor): unknown;
+  write(number: number, value: never): Buffer[];
+}
+
+/** Fields by their JSON names. Those that it leaves out are never decoded, and survive every change. */
+export type Message = Readonly<Record<string, Field>>;
+
+export type Field =
+  /** Protobuf spells out zero values that JSON omits; only where Go has a pointer do they mean something. */
+  | { readonly number: number; readonly form: 'plain' | 'pointer' | 'list' | 'map'; readonly scalar: Scalar }
+  /** An `inline` message's fields are its parent's in JSON. */
+  | { readonly number: number; readonly form: 'plain' | 'list' | 'inline'; readonly message: Message };
+
+export const string: Scalar = {
+  shapes: ['string'],
+  read: (field) => field.string(),
+  write: (number, value: string) => [stringField(number, value)],
+};
+
+export const integer: Scalar = {
+  shapes: ['number'],
+  read: (field) => field.integer(),
+  write: (number, value: number) => [integerField(number, value)],
+};
+
+export const flag: Scalar = {
+  shapes: ['boolean'],
+  read: (field) => field.integer() !== 0,
+  write: (number, value: boolean) => [integerField(number, Number(value))],
+};
+
+export const base64: Scalar = {
+  shapes: ['string'],
+  read: (field) => field.content().toString('base64'),
+  write: (number, value: string) => delimitedField(number, [Buffer.from(value, 'base64')]),
+};
+
+export const time: Scalar = {
+  shapes: ['string'],
+  read(field): string | number {
+    const inner = field.message();
+    return inner.find(1) ? new Date(inner.integer() * 1000).toISOString().replace('.000', '') : '';
+  },
+  write: (number, value: string) => delimitedField(number, [integerField(1, Math.floor(Date.parse(value) / 1000))]),
+};
+
+export const integerOrString: Scalar = {
+  shapes: ['number', 'string'],
+  read(field): string | number {
+    const inner = field.message();
+    if (inner.find(1) && inner.integer() === 1) return inner.find(3) ? inner.string() : '';
+    return inner.find(2) ? inner.integer() : 0;
+  },
+  write: (number, value: number | string) =>
+    delimitedField(
+      number,
+      typeof value === 'string' ? [integerField(1, 1), stringField(3, value)] : [integerField(2, value)],
+    ),
+};
+
+export function one(number: number, type: Scalar | Message = string): Field {
+  return isScalar(type) ? { number, form: 'plain', scalar: type } : { number, form: 'plain', message: type };
+}
+
+export function list(number: number, type: Scalar | Message = string): Field {
+  return isScalar(type) ? { number, form: 'list', scalar: type } : { number, form: 'list', message: type };
+}
+
+export function pointer(number: number, scalar = string): Field {
+  return { number, form: 'pointer', scalar };
+}
+
+export function map(number: number, scalar = string): Field {
+  return { number, form: 'map', scalar };
+}
+
+export function inline(number: number, message: Message): Field {
+  return { number, form: 'inline', message };
+}
+
+function isScalar(type: Scalar | Message): type is Scalar {
+  return typeof type.read === 'function';
+}

@@ -1,0 +1,117 @@
+import type { Body } from '../kube/body.ts';
+import { Carry, type Unfinished } from './carry.ts';
+import type { Encoding } from './encoding.ts';
+import { JsonCursor, OPEN_OBJECT } from './json/cursor.ts';
+import { JsonScanner } from './json/scanner.ts';
+import { checkSize, malformed } from './malformed.ts';
+import { FieldCursor } from './protobuf/cursor.ts';
+import { openEnvelope } from './protobuf/envelope.ts';
+import { RawObject } from './raw-object.ts';
+import { EVENT_TYPES, WatchEvent } from './watch.ts';
+
+interface Splitter {
+  push(chunk: Buffer, events: WatchEvent[]): void;
+  readonly midEvent: boolean;
+}
+
+/** Each event comes with the chunk that completes it. Those before a fault still come, and then a 502 is thrown. */
+export async function* splitWatch(encoding: Encoding, body: Body): AsyncGenerator<WatchEvent[]> {
+  const splitter: Splitter = encoding === 'json' ? new JsonSplitter() : new ProtobufSplitter();
+  for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
+    const events: WatchEvent[] = [];
+    try {
+      splitter.push(chunk, events);
+    } catch (error) {
+      if (events.length > 0) yield events;
+      throw error;
+    }
+    if (events.length > 0) yield events;
+  }
+  if (splitter.midEvent) throw malformed('it ends in the middle of an event');
+}
+
+class JsonSplitter implements Splitter {
+  readonly #scanner = new JsonScanner();
+  readonly #carry = new Carry();
+  /** Where the event's last nested value starts and ends, counted from the end of the event before. */
+  #nestedStart = 0;
+  #nestedEnd = 0;
+
+  get midEvent(): boolean {
+    return this.#scanner.depth > 0;
+  }
+
+  push(chunk: Buffer, events: WatchEvent[]): void {
+    const scanner = this.#scanner;
+    let taken = 0;
+    for (let at = scanner.next(chunk, 0, 2); at >= 0; at = scanner.next(chunk, at, 2)) {
+      const offset = this.#carry.size + at - taken;
+      if (scanner.depth === 2) this.#nestedStart = offset - 1;
+      else if (scanner.depth === 1) this.#nestedEnd = offset;
+      else {
+        const ended = chunk[at] === 0x0a;
+        if (ended) at++;
+        events.push(this.#event(this.#carry.take(chunk.subarray(taken, at)), ended));
+        taken = at;
+      }
+    }
+    if (taken < chunk.length) this.#carry.add(chunk.subarray(taken));
+  }
+
+  #event(frame: Buffer, ended: boolean): WatchEvent {
+    let type = '';
+    let object: RawObject | undefined;
+    for (const member = new JsonCursor(frame); member.next(); ) {
+      if (member.is('type')) type = member.string();
+      else if (member.is('object') && frame[member.start] === OPEN_OBJECT) {
+        if (member.start === this.#nestedStart) member.end = this.#nestedEnd;
+        object = new RawObject('json', frame.subarray(member.start, member.end));
+      }
+    }
+    return eventOf(type, object, ended && frame[0] === OPEN_OBJECT ? frame : undefined);
+  }
+}
+
+const LENGTH_BYTES = 4;
+
+class ProtobufSplitter implements Splitter {
+  readonly #carry = new Carry();
+
+  get midEvent(): boolean {
+    return this.#carry.size > 0;
+  }
+
+  push(chunk: Buffer, events: WatchEvent[]): void {
+    this.#carry.resume(chunk, (bytes, from) => this.#split(bytes, from, events));
+  }
+
+  #split(bytes: Buffer, from: number, events: WatchEvent[]): Unfinished | undefined {
+    for (let at = from; at < bytes.length; ) {
+      const size = LENGTH_BYTES + (at + LENGTH_BYTES <= bytes.length ? bytes.readUInt32BE(at) : 0);
+      if (at + size > bytes.length) return { start: at, size };
+      checkSize('an object', size);
+      events.push(protobufEvent(bytes.subarray(at, at + size)));
+      at += size;
+    }
+    return undefined;
+  }
+}
+
+function protobufEvent(frame: Buffer): WatchEvent {
+  let type = '';
+  let object: RawObject | undefined;
+  for (const field = new FieldCursor(frame, LENGTH_BYTES); field.next(); ) {
+    if (field.number === 1) type = field.string();
+    const extension = field.number === 2 ? field.message() : undefined;
+    if (!extension?.find(1)) continue;
+    const envelope = openEnvelope(frame, extension.start, extension.end);
+    object = new RawObject('protobuf', envelope.content, envelope.type);
+  }
+  return eventOf(type, object, frame);
+}
+
+function eventOf(name: string, object: RawObject | undefined, frame: Buffer | undefined): WatchEvent {
+  const type = EVENT_TYPES.find((known) => known === name);
+  if (!type || !object) throw malformed('a watch event lacks a known type or an object');
+  return new WatchEvent(type, object, frame);
+}

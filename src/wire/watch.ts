@@ -1,0 +1,90 @@
+import type { Status } from '../kube/status.ts';
+import { join } from './carry.ts';
+import type { Encoding } from './encoding.ts';
+import { fields } from './fields.ts';
+import type { Plain } from './plain.ts';
+import { delimitedField, sizeOf, stringField } from './protobuf/encode.ts';
+import { RawObject, type TypeMeta } from './raw-object.ts';
+
+export const EVENT_TYPES = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK', 'ERROR'] as const;
+export type EventType = (typeof EVENT_TYPES)[number];
+
+const INITIAL_EVENTS_END = 'k8s.io/initial-events-end';
+const JSON_END = Buffer.from('}\n');
+const annotations = fields<{ metadata?: { annotations?: Record<string, string> } }>(['metadata.annotations']);
+const whole = fields<Partial<Status>>(['']);
+
+export class WatchEvent {
+  readonly type: EventType;
+  readonly object: RawObject;
+  #frame: Buffer | undefined;
+
+  /** `frame` is for an event that arrived as bytes. */
+  constructor(type: EventType, object: RawObject, frame?: Buffer) {
+    this.type = type;
+    this.object = object;
+    this.#frame = frame;
+  }
+
+  /** The event on the wire, made once however many readers it has. */
+  get frame(): Buffer {
+    this.#frame ??= Buffer.concat(
+      this.object.encoding === 'json'
+        ? [Buffer.from(`{"type":"${this.type}","object":`), ...this.object.typed(), JSON_END]
+        : protobufFrame(this),
+    );
+    return this.#frame;
+  }
+}
+
+/** A watch as events, a batch for each network chunk. It is read once, as events or as bytes. */
+export class WatchBody implements AsyncIterable<Buffer> {
+  readonly encoding: Encoding;
+  readonly events: AsyncIterable<WatchEvent[]>;
+
+  constructor(encoding: Encoding, events: AsyncIterable<WatchEvent[]>) {
+    this.encoding = encoding;
+    this.events = events;
+  }
+
+  async *[Symbol.asyncIterator](): AsyncIterator<Buffer> {
+    for await (const batch of this.events) if (batch.length > 0) yield join(batch.map((event) => event.frame));
+  }
+}
+
+export function bookmark(
+  encoding: Encoding,
+  type: TypeMeta,
+  resourceVersion: string,
+  initialEventsEnd = false,
+): WatchEvent {
+  const metadata = { resourceVersion, ...(initialEventsEnd && { annotations: { [INITIAL_EVENTS_END]: 'true' } }) };
+  return new WatchEvent('BOOKMARK', encode(encoding, type, { metadata }));
+}
+
+/** Whether this is the bookmark that ends a streaming list. */
+export function endsInitialEvents({ type, object }: WatchEvent): boolean {
+  return type === 'BOOKMARK' && annotations.read(object).metadata?.annotations?.[INITIAL_EVENTS_END] === 'true';
+}
+
+export function errorEvent(encoding: Encoding, { apiVersion, kind, ...status }: Status): WatchEvent {
+  return new WatchEvent('ERROR', encode(encoding, { apiVersion, kind }, status));
+}
+
+export function readStatus(object: RawObject): Status {
+  const defaults = { metadata: {}, status: 'Failure', message: '', reason: '', code: 0 } as const;
+  return { kind: 'Status', apiVersion: 'v1', ...defaults, ...whole.read(object) };
+}
+
+function encode(encoding: Encoding, type: TypeMeta, content: Plain): RawObject {
+  if (encoding === 'protobuf') return new RawObject(encoding, Buffer.alloc(0), type).patched({}, content);
+  const text = JSON.stringify({ kind: type.kind, apiVersion: type.apiVersion, ...content });
+  return new RawObject(encoding, Buffer.from(text), type);
+}
+
+function protobufFrame({ type, object }: WatchEvent): Buffer[] {
+  const event = [stringField(1, type), ...delimitedField(2, delimitedField(1, object.typed()))];
+  const length = Buffer.allocUnsafe(4);
+  length.writeUInt32BE(sizeOf(event));
+  return [length, ...event];
+}
