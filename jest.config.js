@@ -1,3 +1,5 @@
+import { availableParallelism } from 'node:os';
+
 const project = (name, settings) => ({
   displayName: name,
   roots: ['<rootDir>/test'],
@@ -7,16 +9,24 @@ const project = (name, settings) => ({
   ...settings,
 });
 
+// In CI a missing component fails the run, root among them.
+const withNode = process.getuid() === 0 || process.env.CI;
+if (!withNode) console.warn('Leaving out test/node, which needs root.');
+
 export default {
-  // Jest runs a project's own set-up only where some of its tests are selected.
   projects: [
     project('unit'),
-    project('api', { globalSetup: './test/support/jest/share-cluster.js' }),
-    project('node'),
     project('package'),
+    // Jest runs a project's own set-up only where some of its tests are selected.
+    project('api', { globalSetup: './test/support/jest/share-cluster.js' }),
+    ...(withNode ? [project('node', { globalSetup: './test/support/jest/fetch-node.js' })] : []),
   ],
   globalSetup: './test/support/jest/begin.js',
-  testTimeout: 120_000,
+  testSequencer: './test/support/jest/slow-first.js',
+  reporters: ['default', './test/support/jest/closing-line.js'],
+  // More workers than cores, since the slowest tests mostly wait.
+  maxWorkers: Math.min(availableParallelism() + 2, 8),
+  testTimeout: 180_000,
   // What a failed test leaves open must not hold up the run; its processes die with it.
   forceExit: true,
 };
