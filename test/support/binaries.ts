@@ -7,7 +7,8 @@ import { run } from './daemon.ts';
 import { projectRoot } from './scratch.ts';
 
 const kubernetes = '1.34';
-const envtestVersion = 'v1.34.1';
+export const envtestVersion = 'v1.34.1';
+export const envtestArchive = `envtest-${envtestVersion}-linux-${process.arch.replace('x64', 'amd64')}.tar.gz`;
 const envtestIndex = 'https://raw.githubusercontent.com/kubernetes-sigs/controller-tools/HEAD/envtest-releases.yaml';
 const envtestBinaries = ['etcd', 'kube-apiserver', 'kubectl'];
 
@@ -56,7 +57,7 @@ async function install(cache: string, target: string, fill: (directory: string) 
 }
 
 async function fromConda(installer: string, directory: string) {
-  process.stderr.write(`Fetching Kubernetes ${kubernetes} and etcd from conda-forge, once.\n`);
+  console.error(`Fetching Kubernetes ${kubernetes} and etcd from conda-forge, once.`);
   const packages = ['server', 'node', 'client'].map((part) => `kubernetes-${part}=${kubernetes}`);
   await run([
     installer,
@@ -73,11 +74,10 @@ async function fromConda(installer: string, directory: string) {
 }
 
 async function fromEnvtest(index: string, directory: string) {
-  const file = `envtest-${envtestVersion}-linux-${process.arch.replace('x64', 'amd64')}.tar.gz`;
-  process.stderr.write(`Fetching ${file}, once.\n`);
+  console.error(`Fetching ${envtestArchive}, once.`);
   const { releases } = load((await download(index)).toString()) as any;
-  const release = releases[envtestVersion]?.[file];
-  if (!release) throw new Error(`${index} lists no ${file}. Set KUBEBUILDER_ASSETS, or install micromamba.`);
+  const release = releases[envtestVersion]?.[envtestArchive];
+  if (!release) throw new Error(`${index} lists no ${envtestArchive}. Set KUBEBUILDER_ASSETS, or install micromamba.`);
   const archive = await download(release.selfLink);
   const hash = createHash('sha512').update(archive).digest('hex');
   if (hash !== release.hash) throw new Error(`${release.selfLink} has the SHA-512 ${hash}, not ${release.hash}.`);
@@ -86,8 +86,12 @@ async function fromEnvtest(index: string, directory: string) {
 }
 
 async function download(url: string) {
-  const response = await fetch(url);
-  if (!response.ok)
-    throw new Error(`${url} answered ${response.status}. Set KUBEBUILDER_ASSETS, or install micromamba.`);
-  return Buffer.from(await response.arrayBuffer());
+  try {
+    const response = await fetch(url);
+    if (!response.ok) throw new Error(`status ${response.status}`);
+    return Buffer.from(await response.arrayBuffer());
+  } catch (error: any) {
+    const reason = (error.cause ?? error).message;
+    throw new Error(`Cannot fetch ${url} (${reason}). Set KUBEBUILDER_ASSETS, or install micromamba.`);
+  }
 }
