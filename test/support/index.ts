@@ -11,3 +11,4 @@ export * from './relay.ts';
 export * from './run-directory.ts';
 export * from './scratch.ts';
 export * from './watch.ts';
+export * from './webhook.ts';
