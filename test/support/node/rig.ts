@@ -162,7 +162,7 @@ export class Rig extends Machine {
   }
 }
 
-export function readiness(nodeOrPod: any): string | undefined {
+function readiness(nodeOrPod: any): string | undefined {
   return nodeOrPod.status.conditions?.find(({ type }: any) => type === 'Ready')?.status;
 }
 

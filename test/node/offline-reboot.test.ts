@@ -1,0 +1,98 @@
+import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
+import { configMap, eventually, openShop, type Rig, type Shop, stockPage } from '../support/node/index.ts';
+
+const configMaps = '/api/v1/namespaces/default/configmaps';
+const patiently = { timeout: 150_000 };
+
+let shop: Shop;
+let rig: Rig;
+let readOnline: any;
+let containers: string[];
+
+const runningContainers = async () => Promise.all(Object.values(shop.pods).map((pod) => rig.containerOf(pod)));
+
+/** How often the cluster has heard that the pod's container started. */
+async function startsReported({ metadata }: any) {
+  const selector = `involvedObject.uid=${metadata.uid},reason=Started`;
+  const events = await rig.cluster.admin.list(`/api/v1/events?fieldSelector=${encodeURIComponent(selector)}`);
+  return events.reduce((sum, { count }) => sum + count, 0);
+}
+
+beforeAll(async () => {
+  shop = await openShop({
+    controllers: ['node-lifecycle-controller'],
+    controllerFlags: { 'node-monitor-grace-period': '25s', 'node-monitor-period': '2s' },
+    kubeletConfig: { nodeLeaseDurationSeconds: 20 },
+  });
+  rig = shop.rig;
+  for (const pod of Object.values(shop.pods)) {
+    await rig.podReady(pod);
+    await eventually(async () => expect(await startsReported(pod)).toBe(1));
+  }
+  readOnline = await shop.tillReads(configMaps);
+}, 300_000);
+
+afterAll(() => rig?.stop());
+
+describe('after a power cut with no uplink', () => {
+  beforeAll(async () => {
+    await rig.cutLink();
+    // This answer waits until the hub has given up on the link, by when all that came before is on disk.
+    await shop.tillReads(configMaps);
+    await rig.powerOff();
+    await shop.boot('10.244.7.0/24');
+    containers = await runningContainers();
+  }, 300_000);
+
+  test('the pods run with all their volumes, and reach each other through the Service at new addresses', async () => {
+    expect(await shop.addressOf(shop.pods.stock)).toMatch(/^10\.244\.7\./);
+    expect(shop.answers()[0]).toBe(stockPage);
+  });
+
+  test("kube-proxy runs on kubeadm's ConfigMap, which names the real server", async () => {
+    const { data } = await rig.cluster.admin.get('/api/v1/namespaces/kube-system/configmaps/kube-proxy');
+    expect(data['kubeconfig.conf']).toContain(rig.serverUrl);
+    expect(await rig.sh('ss -Htnp dst 169.254.2.1:10268')).toContain('kube-proxy');
+  });
+
+  test('a pod reads the API', async () => {
+    expect(await shop.tillReads(configMaps)).toEqual(readOnline);
+  });
+
+  test('the cluster takes the node for dead, and knows nothing of the reboot', async () => {
+    await eventually(async () => {
+      expect(await rig.nodeReadiness()).toBe('Unknown');
+      expect(await shop.stockEndpoints()).toEqual([{ address: expect.stringMatching(/^10\.244\.0\./), ready: false }]);
+    }, patiently);
+    expect(await startsReported(shop.pods.stock)).toBe(1);
+  });
+});
+
+describe('when the link returns', () => {
+  beforeAll(() => rig.restoreLink());
+
+  test('the statuses of the node, its pods and the endpoints converge', async () => {
+    await shop.untilClusterAgrees();
+    expect(await shop.stockEndpoints()).toEqual([{ address: await shop.addressOf(shop.pods.stock), ready: true }]);
+    await eventually(async () => expect(await rig.nodeReadiness()).toBe('True'), patiently);
+  });
+
+  test('the Events of the offline boot arrive', async () => {
+    for (const pod of Object.values(shop.pods)) {
+      await eventually(async () => expect(await startsReported(pod)).toBe(2), patiently);
+    }
+  });
+
+  test('a pod reads what is new', async () => {
+    const created = await rig.cluster.admin.create(configMap({ namespace: 'default', name: 'new' }));
+    await eventually(async () => expect(await shop.tillReads(`${configMaps}/new`)).toEqual(created), patiently);
+  });
+
+  test('the same containers run on, and no request to the Service has failed', async () => {
+    // kube-proxy acts on a change within a second or so. Thirty more requests outlast that.
+    const count = shop.answers().length;
+    await eventually(() => shop.answers().length > count + 30);
+    expect(new Set(shop.answers())).toEqual(new Set([stockPage]));
+    expect(await runningContainers()).toEqual(containers);
+  });
+});
