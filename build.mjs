@@ -1,8 +1,23 @@
-import { existsSync } from 'node:fs';
-import { readFile, rm } from 'node:fs/promises';
+// Bundles the program into dist/. --package adds what a published copy needs, and --tarball packs that with Node.js.
+import { execFileSync } from 'node:child_process';
+import {
+  existsSync,
+  mkdirSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  renameSync,
+  rmSync,
+  symlinkSync,
+  writeFileSync,
+} from 'node:fs';
+import { tmpdir } from 'node:os';
+import { dirname, join } from 'node:path';
+import { parseArgs } from 'node:util';
 import { build } from 'esbuild';
 
-const { dependencies } = JSON.parse(await readFile('package.json', 'utf8'));
+const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
+const { name, version, dependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
 const entries = {
   outpost: 'src/cli/outpost.ts',
   filter: 'src/filtering/api.ts',
@@ -10,8 +25,8 @@ const entries = {
   'pki-maker': 'src/node/pki/maker.ts',
 };
 
-await rm('dist', { recursive: true, force: true });
-await build({
+rmSync('dist', { recursive: true, force: true });
+const { metafile } = await build({
   entryPoints: Object.fromEntries(Object.entries(entries).filter(([, source]) => existsSync(source))),
   outdir: 'dist',
   bundle: true,
@@ -22,5 +37,50 @@ await build({
   format: 'esm',
   platform: 'node',
   target: 'node20',
+  metafile: true,
   logLevel: 'warning',
 });
+if (wanted.package || wanted.tarball) {
+  writeFilterTypes();
+  writeLicences();
+}
+if (wanted.tarball) await writeTarball();
+
+function writeFilterTypes() {
+  const flags = ['--ignoreConfig', '--declaration', '--emitDeclarationOnly', '--outDir', 'dist'];
+  execFileSync('node_modules/.bin/tsc', [...flags, entries.filter], { stdio: 'inherit' });
+  renameSync('dist/api.d.ts', 'dist/filter.d.ts');
+}
+
+function writeLicences() {
+  const dirs = Object.keys(metafile.inputs).flatMap((file) => /^.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(file) ?? []);
+  const notices = [...new Set(dirs)].sort().map((dir) => {
+    const library = JSON.parse(readFileSync(join(dir, 'package.json'), 'utf8'));
+    const files = readdirSync(dir).filter((file) => /^(licen[cs]e|notice)/i.test(file));
+    const texts = files.map((file) => readFileSync(join(dir, file), 'utf8'));
+    return [`# ${library.name} ${library.version} (${library.license})`, ...texts].join('\n\n');
+  });
+  writeFileSync('dist/bundled-licences.txt', notices.join('\n\n'));
+}
+
+/** Laid out like /usr/local, for this machine's architecture, with the Node.js that runs this script. */
+async function writeTarball() {
+  if (process.config.variables.node_shared) {
+    throw new Error(`${process.execPath} needs its distribution's libraries. Build with a Node.js from nodejs.org.`);
+  }
+  const { tsImport } = await import('tsx/esm/api');
+  const { copyProgram } = await tsImport('./src/node/install/program.ts', import.meta.url);
+  const stage = mkdtempSync(join(tmpdir(), 'outpost-dist-'));
+  const home = join(stage, 'lib', name);
+  await copyProgram(home, 'copy');
+  const prefix = dirname(dirname(process.execPath));
+  const licence = ['LICENSE', 'share/doc/nodejs/copyright'].map((file) => join(prefix, file)).find(existsSync);
+  if (licence) writeFileSync(join(home, 'bin/node.LICENSE'), readFileSync(licence));
+  mkdirSync(join(stage, 'bin'));
+  symlinkSync(`../lib/${name}/bin/outpost`, join(stage, 'bin/outpost'));
+  const tarball = `${name}-${version}-linux-${process.arch}.tar.gz`;
+  const flags = ['--owner=0', '--group=0', '--mode=go=rX', '--directory', stage];
+  execFileSync('tar', ['-czf', tarball, ...flags, 'bin/outpost', `lib/${name}`]);
+  rmSync(stage, { recursive: true });
+  console.log(tarball);
+}

@@ -1,0 +1,121 @@
+import { join } from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
+import type { Lease } from 'kubernetes-types/coordination/v1.d.ts';
+import type { ConfigMap, Container, Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
+import type { Handler } from '../../kube/handler.ts';
+import { callJson } from '../../kube/own-request.ts';
+import { type Changes, readIfPresent } from './changes.ts';
+import type { RunningContainer, Runtime } from './runtime.ts';
+
+const ANSWER_MS = 30_000;
+const HOST = 'KUBERNETES_SERVICE_HOST';
+/** From this minor version on, kubelet restarts a container for a new image, but no longer for any other change. */
+const HASHES_IMAGE_ONLY = 31;
+
+/** The cluster as kubelet sees it, directly or through the filters. */
+export class KubeletView {
+  readonly #handle: Handler;
+  readonly #nodeName: string;
+
+  constructor(handle: Handler, nodeName: string) {
+    this.#handle = (request) => handle({ ...request, agent: 'kubelet' });
+    this.#nodeName = nodeName;
+  }
+
+  get<T>(url: string): Promise<T> {
+    return callJson(this.#handle, 'GET', url, { signal: AbortSignal.timeout(ANSWER_MS) });
+  }
+
+  node(): Promise<Node> {
+    return this.get(`/api/v1/nodes/${encodeURIComponent(this.#nodeName)}`);
+  }
+
+  async leaseVersion(): Promise<string | undefined> {
+    const leases = '/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases';
+    return (await this.get<Lease>(`${leases}/${encodeURIComponent(this.#nodeName)}`)).metadata?.resourceVersion;
+  }
+
+  /** By UID. Static pods run under other UIDs than their mirrors have, so they are never found here. */
+  async pods(): Promise<Map<string | undefined, Pod>> {
+    const query = new URLSearchParams({ fieldSelector: `spec.nodeName=${this.#nodeName}` });
+    const { items } = await this.get<{ items: Pod[] }>(`/api/v1/pods?${query}`);
+    return new Map(items.map((pod) => [pod.metadata?.uid, pod]));
+  }
+}
+
+/** Those that would be given another API address if they started now. */
+export async function withOldAddress(running: RunningContainer[], view: KubeletView): Promise<RunningContainer[]> {
+  const pods = await view.pods();
+  const service = await view.get<Service>('/api/v1/namespaces/default/services/kubernetes');
+  return running.filter((container) => {
+    const spec = specOf(container, pods);
+    const own = spec?.env?.findLast(({ name }) => name === HOST);
+    const address = own ? own.value : spec?.envFrom ? undefined : service.spec?.clusterIP;
+    return spec && address && !address.includes('$(') && address !== container.env[HOST];
+  });
+}
+
+/** Those that kubelet replaces of its own accord when its view of their pods changes. */
+export async function replacedByKubelet(
+  running: RunningContainer[],
+  from: KubeletView,
+  to: KubeletView,
+): Promise<RunningContainer[]> {
+  const [node, before, after] = await Promise.all([from.node(), from.pods(), to.pods()]);
+  const minor = Number(node.status?.nodeInfo?.kubeletVersion.split('.')[1]);
+  return running.filter((container) => {
+    const [was, is] = [specOf(container, before), specOf(container, after)];
+    return minor < HASHES_IMAGE_ONLY ? !isDeepStrictEqual(was, is) : was?.image !== is?.image;
+  });
+}
+
+/**
+ * Restarts these containers' pods where they are, one at a time, so they keep their volumes and need no controller.
+ * Stops at the first that does not come back.
+ */
+export async function restartPods(
+  containers: RunningContainer[],
+  { view, runtime, changes }: { view: KubeletView; runtime: Runtime; changes: Changes },
+): Promise<void> {
+  const pods = await view.pods();
+  for (const uid of new Set(containers.map(({ podUid }) => podUid))) {
+    const old = await runtime.running(uid);
+    const { spec, metadata } = pods.get(uid) ?? {};
+    if (!spec || !old[0]) continue;
+    const { pod } = old[0];
+    if (spec.restartPolicy !== 'Always') {
+      changes.say(`Leaving ${pod} to finish: its restartPolicy is ${spec.restartPolicy}.`);
+      continue;
+    }
+    // Clients read their CA once, as they start.
+    const dir = old.find(({ serviceAccountDir }) => serviceAccountDir)?.serviceAccountDir;
+    if (dir) {
+      await changes.waitUntil(`kubelet has renewed the CA file of ${pod}`, async () => {
+        const roots = await view.get<ConfigMap>(
+          `/api/v1/namespaces/${metadata?.namespace}/configmaps/kube-root-ca.crt`,
+        );
+        return readIfPresent(join(dir, 'ca.crt')) === roots.data?.['ca.crt'];
+      });
+    }
+    await changes.make(`restart ${pod}`, () => runtime.stopPod(old, spec.terminationGracePeriodSeconds ?? 30));
+    await changes.waitUntil(`${pod} runs again`, async () => {
+      const fresh = (await runtime.running(uid)).filter(({ sandbox }) => sandbox !== old[0]?.sandbox);
+      return old.every(({ name }) => fresh.some((container) => container.name === name));
+    });
+  }
+}
+
+/** One line for each pod, with its containers. */
+export function describeContainers(containers: readonly RunningContainer[]): string[] {
+  const pods = [...new Set(containers.map(({ pod }) => pod))].sort();
+  const namesIn = (pod: string): string[] => containers.filter((one) => one.pod === pod).map(({ name }) => name);
+  return pods.map((pod) => `  ${pod} (${namesIn(pod).sort().join(', ')})`);
+}
+
+export function containersOf(pod: Pod | undefined): Container[] {
+  return [...(pod?.spec?.initContainers ?? []), ...(pod?.spec?.containers ?? [])];
+}
+
+function specOf(container: RunningContainer, pods: Map<string | undefined, Pod>): Container | undefined {
+  return containersOf(pods.get(container.podUid)).find(({ name }) => name === container.name);
+}

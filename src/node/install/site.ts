@@ -1,0 +1,49 @@
+import { once } from 'node:events';
+import { existsSync } from 'node:fs';
+import { createServer } from 'node:net';
+import type { KubeletView } from './pods.ts';
+import { output } from './systemd.ts';
+
+export interface Endpoint {
+  readonly host: string;
+  readonly port: number;
+}
+
+export interface HubState {
+  readonly version: string;
+  readonly online: boolean;
+  /** kubelet's, that the API server has accepted since the hub started. */
+  readonly leaseRenewals: number;
+}
+
+/** The hub of this node as its settings describe it, and the rest of the product as far as the installer needs it. */
+export interface Site {
+  readonly rootDir: string;
+  readonly cacheDir: string;
+  /** Where kubelet, pods and the operator reach it. */
+  readonly endpoints: { readonly kubelet: Endpoint; readonly pods: Endpoint; readonly admin: Endpoint };
+  /** Undefined unless the hub is ready. */
+  state(): Promise<HubState | undefined>;
+  /** The API server, as the node. */
+  direct(): Promise<KubeletView>;
+  /** The same through the filters that the settings enable. */
+  filtered(): Promise<KubeletView>;
+  /** Absent where the hub makes none. */
+  readonly interfaceName: string | undefined;
+}
+
+/** Whether something listens there. An address that the machine lacks is free. */
+export async function isTaken(endpoint: Endpoint): Promise<boolean> {
+  const server = createServer().listen(endpoint);
+  try {
+    await once(server, 'listening');
+    await once(server.close(), 'close');
+    return false;
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code === 'EADDRINUSE';
+  }
+}
+
+export async function removeInterface({ interfaceName: name }: Site): Promise<void> {
+  if (name && existsSync(`/sys/class/net/${name}`)) await output('ip', 'link', 'delete', 'dev', name);
+}
