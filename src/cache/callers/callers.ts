@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import type { SelfSubjectReview } from 'kubernetes-types/authentication/v1.js';
+import type { SelfSubjectReview } from 'kubernetes-types/authentication/v1.d.ts';
 import type { ApiRequest, ApiResponse, Handler, Stage } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
 import { UnreachableError } from '../../kube/status.ts';

@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import type { UserInfo } from 'kubernetes-types/authentication/v1.js';
+import type { UserInfo } from 'kubernetes-types/authentication/v1.d.ts';
 
 export interface Identity {
   /** Equal for two tokens that the server authorises alike, so it outlives a rotation. */

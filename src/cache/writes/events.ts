@@ -1,0 +1,144 @@
+import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../../kube/handler.ts';
+import { parseQuestion, type Target } from '../../kube/request.ts';
+import { failure, statusResponse } from '../../kube/status.ts';
+import { type Log, Tally } from '../../telemetry.ts';
+import type { Callers } from '../callers/callers.ts';
+import type { Store } from '../store/store.ts';
+import { Authors } from './authors.ts';
+import { Courier, type Loss } from './courier.ts';
+import { draft, type Letter } from './letter.ts';
+import { type Entry, Outbox } from './outbox.ts';
+import { buffered, isDryRun, orElse, type Write } from './write.ts';
+
+export interface EventOptions {
+  readonly store: Store;
+  readonly callers: Callers;
+  readonly link: Link;
+  readonly log: Log;
+}
+
+const MAX_ORIGINALS = 256;
+const MAX_ORIGINAL_BYTES = 4 << 10;
+const FULL = failure(
+  429,
+  'TooManyRequests',
+  "outpost cannot deliver this Event: the caller's share of the outbox is full",
+);
+
+/** Takes the Events that the server cannot, and has them delivered later. */
+export class EventRelay {
+  readonly outbox: Outbox;
+  readonly dropped = new Tally('reason');
+  delivered = 0;
+  readonly #callers: Callers;
+  readonly #link: Link;
+  readonly #log: Log;
+  readonly #authors: Authors;
+  /** The latest creates that the server took, by author and path. Their repeats come as patches. */
+  readonly #originals = new Map<string, Letter>();
+  /** The losses that have been logged since the outbox was last emptied. */
+  readonly #logged = new Set<Loss>();
+  #courier: Courier | undefined;
+
+  constructor({ store, callers, link, log }: EventOptions) {
+    this.outbox = new Outbox(store);
+    this.#authors = new Authors(store, callers);
+    this.#callers = callers;
+    this.#link = link;
+    this.#log = log;
+  }
+
+  readonly stage: Stage = (next) => {
+    const settled = this.#settled.bind(this);
+    this.#courier = new Courier({ outbox: this.outbox, link: this.#link, send: next, settled });
+    return (request) => {
+      if (this.outbox.size > 0 && this.#link.online) void this.#lookForCredential(request);
+      return isEventWrite(request) ? this.#write(request, next) : next(request);
+    };
+  };
+
+  /** This owner has a token that may be newer than the one that its Events wait with. */
+  offerCredential(owner: string, authorization: string): void {
+    if (this.outbox.setCredential(owner, authorization)) this.#courier?.resume(owner);
+  }
+
+  close(): void {
+    this.#courier?.close();
+  }
+
+  async #lookForCredential(request: ApiRequest): Promise<void> {
+    if (request.caller.kind !== 'token' || !this.#courier?.lacksCredential) return;
+    const identity = await this.#callers.identify(request);
+    if (identity) this.offerCredential(identity.owner, request.caller.authorization);
+  }
+
+  async #write(request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const write = await buffered(request);
+    if (this.outbox.size > 0 && this.#link.online) {
+      // It must not overtake its author's backlog, unless there is no other way to deliver it.
+      const owner = (await this.#callers.identify(write))?.owner;
+      const receipt = owner !== undefined && this.outbox.holds(owner) ? await this.#queue(write, false) : undefined;
+      if (typeof receipt === 'object') return receipt;
+    }
+    const attempt = next(write).then((response) => {
+      if (response.status < 300 || response.status === 403) void this.#note(write, response.status);
+      return response;
+    });
+    return orElse(attempt, async (sent) => {
+      const outcome = await this.#queue(write, sent);
+      if (typeof outcome !== 'string') return outcome;
+      this.#lose(outcome);
+      return outcome === 'full' ? statusResponse(FULL) : undefined;
+    });
+  }
+
+  async #note(write: Write, status: number): Promise<void> {
+    const owner = (await this.#callers.identify(write))?.owner;
+    if (owner === undefined) return;
+    this.#authors.answered(owner, write.target as Target, status);
+    const drafted = status === 201 && write.body.length <= MAX_ORIGINAL_BYTES ? draft(write) : undefined;
+    if (drafted === undefined || drafted.named) return;
+    this.#originals.set(`${owner} ${drafted.letter.event}`, drafted.letter);
+    if (this.#originals.size > MAX_ORIGINALS) this.#originals.delete(this.#originals.keys().next().value as string);
+  }
+
+  /** Undefined where the Event is not one that may be queued. */
+  async #queue(write: Write, sent: boolean): Promise<ApiResponse | Loss | undefined> {
+    const owner = this.#callers.known(write)?.owner;
+    if (owner === undefined || !this.#authors.mayQueue(owner, write.target as Target)) return undefined;
+    const drafted = draft(write);
+    if (drafted === undefined || (drafted.named && sent)) return undefined;
+    const { letter, receipt } = drafted;
+    const original = write.verb === 'patch' ? this.#originals.get(`${owner} ${letter.event}`) : undefined;
+    try {
+      if (!(await this.outbox.add(owner, write.caller, letter, original))) return 'full';
+    } catch {
+      return 'disk';
+    }
+    this.#courier?.wake();
+    return receipt;
+  }
+
+  #settled({ owner, letter }: Entry, status: number, loss: Loss | undefined): void {
+    this.#authors.answered(owner, parseQuestion(letter.method, letter.url).target as Target, status);
+    if (loss) this.#lose(loss, status);
+    else this.delivered++;
+    if (this.outbox.size > 0) return;
+    this.#logged.clear();
+    this.#log.info({ delivered: this.delivered }, 'the outbox of Events is empty again');
+  }
+
+  #lose(reason: Loss, status?: number): void {
+    this.dropped.series(reason).value++;
+    if (!this.#logged.has(reason)) this.#log.warn({ reason, status }, 'dropping Events');
+    this.#logged.add(reason);
+  }
+}
+
+function isEventWrite(request: ApiRequest): boolean {
+  const { verb, target, caller, impersonating } = request;
+  if (target?.resource !== 'events' || verb !== (target.name === '' ? 'create' : 'patch')) return false;
+  if (!['', 'events.k8s.io'].includes(target.group) || target.version !== 'v1') return false;
+  if (target.namespace === '' || target.subresource !== '') return false;
+  return caller.kind !== 'anonymous' && !impersonating && !isDryRun(request);
+}

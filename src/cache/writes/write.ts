@@ -1,0 +1,55 @@
+import { readBody } from '../../kube/body.ts';
+import { type ApiRequest, type ApiResponse, type Headers, header } from '../../kube/handler.ts';
+import { splitUrl } from '../../kube/request.ts';
+import { UnreachableError } from '../../kube/status.ts';
+import { formatOf } from '../../wire/encoding.ts';
+import { bufferResponse } from '../../wire/framing.ts';
+import { type RawObject, readObject } from '../../wire/raw-object.ts';
+
+/** A write whose body can be read again. */
+export type Write = ApiRequest & { readonly body: Buffer };
+
+/** The API server's own limit. */
+const MAX_BODY_BYTES = 3 << 20;
+
+export async function buffered(request: ApiRequest): Promise<Write> {
+  return { ...request, body: await readBody(request.body, MAX_BODY_BYTES) };
+}
+
+export function isDryRun({ url }: ApiRequest): boolean {
+  return new URLSearchParams(splitUrl(url)[1]).has('dryRun');
+}
+
+/** Undefined where the hub cannot read the body. That is for the server to judge. */
+export function objectIn<T>(
+  message: { headers: Headers; body: Buffer },
+  read: (object: RawObject) => T,
+): T | undefined {
+  const format = formatOf(header(message.headers, 'content-type'));
+  try {
+    return format && read(readObject(format.encoding, message.body));
+  } catch {
+    return undefined;
+  }
+}
+
+/**
+ * The server's answer or, where the server is out of reach or out of order, the hub's own if it has one.
+ * `sent` says that the write may have happened all the same.
+ */
+export async function orElse(
+  attempt: Promise<ApiResponse>,
+  own: (sent: boolean) => Promise<ApiResponse | undefined> | ApiResponse | undefined,
+): Promise<ApiResponse> {
+  let failed: ApiResponse;
+  try {
+    const response = await attempt;
+    if (response.status < 500) return response;
+    failed = await bufferResponse(response);
+  } catch (error) {
+    const answer = error instanceof UnreachableError ? await own(error.sent) : undefined;
+    if (answer === undefined) throw error;
+    return answer;
+  }
+  return (await own(true)) ?? failed;
+}
