@@ -12,7 +12,7 @@ export const stockPage = 'mutable immutable secret claim';
 
 /**
  * A node behind the hub with three pods: kubeadm's kube-proxy; `stock`, which mounts one volume of each kind and is
- * behind a Service; and `till`, which calls that Service without pause and prints each answer, or `failed`.
+ * behind a Service; and `till`, which calls that Service without pause and prints each answer, or the error.
  */
 export class Shop {
   constructor(
@@ -82,6 +82,7 @@ export async function openShop({ controllers = [], ...options }: RigOptions = {}
   const rig = await startRig({
     ...options,
     controllers: ['endpointslice-controller', 'persistentvolume-binder-controller', ...controllers],
+    controllerFlags: { 'pvclaimbinder-sync-period': '1s', ...options.controllerFlags },
   });
   const { cluster } = rig;
   await rig.write('/var/lib/stock/word', 'claim');
@@ -95,6 +96,8 @@ export async function openShop({ controllers = [], ...options }: RigOptions = {}
     ...localClaim('stock', '/var/lib/stock', rig.nodeName),
   ]);
   await startServices(rig);
+  const claim = `/api/v1/namespaces/${namespace}/persistentvolumeclaims/stock`;
+  await eventually(async () => equal((await cluster.admin.get(claim)).status.phase, 'Bound'));
 
   const kubeProxy = await deployKubeProxy(rig);
   const [stock, till] = await cluster.admin.createAll([stockPod(rig), tillPod(rig)]);
@@ -119,7 +122,7 @@ function tillPod(rig: Rig) {
   // Until kube-proxy has its rules a connection attempt just hangs, so the first ones are given up quickly.
   const script = `hostname -i
     until curl -sf --connect-timeout 0.1 ${clusterIP}; do usleep 50000; done
-    while usleep 100000; do wget -qO- -T 20 ${clusterIP} 2>/dev/null || echo failed; done`;
+    while usleep 200000; do curl -sSf --max-time 30 ${clusterIP} 2>&1; done`;
   return rig.pod({ name: 'till' }, { script, serviceAccountName: 'till' });
 }
 
@@ -135,6 +138,7 @@ function localClaim(name: string, path: string, nodeName: string) {
         ...terms,
         capacity: { storage: '1Mi' },
         local: { path },
+        claimRef: { namespace, name },
         nodeAffinity: { required: { nodeSelectorTerms: [{ matchExpressions: [onNode] }] } },
       },
     },
