@@ -1,0 +1,45 @@
+import { createServer, type IncomingMessage, type Server } from 'node:http';
+import { splitUrl } from '../kube/request.ts';
+import type { Metric } from '../telemetry.ts';
+import { namesThisMachine } from './head.ts';
+import { listen } from './listen.ts';
+import { formatMetrics, type Histogram } from './metrics.ts';
+
+const MAX_CONNECTIONS = 128;
+
+export interface AdminOptions {
+  readonly bindAddress: string;
+  readonly servePort: number;
+  /** Why the process cannot do its job yet, or undefined once it can. */
+  notReady(): string | undefined;
+  metrics(): (Metric | Histogram)[];
+  status?(): object;
+}
+
+/** Health, metrics and status. They need no credentials, so none of them holds object data. */
+export async function serveAdmin(options: AdminOptions): Promise<Server> {
+  const server = createServer({ requestTimeout: 10_000, headersTimeout: 10_000 }, async (request, response) => {
+    const [code, text, type = 'text/plain'] = await answer(request, options).catch(
+      (error): Answer => [500, `${error}\n`],
+    );
+    response.writeHead(code, { 'content-type': `${type}; charset=utf-8`, 'x-content-type-options': 'nosniff' });
+    response.end(text);
+  });
+  server.maxConnections = MAX_CONNECTIONS;
+  await listen(server, options.bindAddress, options.servePort, '--bind-address, --serve-port');
+  return server;
+}
+
+type Answer = [code: number, text: string, type?: string];
+
+async function answer({ method, url = '', headers }: IncomingMessage, options: AdminOptions): Promise<Answer> {
+  if (method !== 'GET' && method !== 'HEAD') return [405, 'only GET is allowed\n'];
+  const [path] = splitUrl(url);
+  if (path === '/v1/healthz') return [200, 'OK'];
+  const notReady = options.notReady();
+  if (path === '/v1/readyz') return notReady ? [503, `${notReady}\n`] : [200, 'OK'];
+  if (path === '/metrics') return [200, await formatMetrics(options.metrics()), 'text/plain; version=0.0.4'];
+  if (path !== '/v1/status' || !options.status) return [404, 'try /v1/healthz, /v1/readyz or /metrics\n'];
+  if (!namesThisMachine(headers.host ?? '')) return [403, 'ask by IP address or as localhost\n'];
+  return notReady ? [503, `${notReady}\n`] : [200, `${JSON.stringify(options.status())}\n`, 'application/json'];
+}

@@ -1,0 +1,61 @@
+import type { Caller } from '../kube/handler.ts';
+import type { Question } from '../kube/request.ts';
+import { StatusError } from '../kube/status.ts';
+
+/** What callers other than the node may have open. docs/security.md states these figures. */
+export const LIMITS = {
+  requests: { token: 200, address: 400, all: 1000 },
+  streams: { token: 1024, address: 2048, all: 4096 },
+  idleConnections: { address: 512, all: 2048 },
+  streamsPerSession: 250,
+  pipelinedRequests: 32,
+  headerBytes: 64 << 10,
+  bodyBytes: 8 << 20,
+  idleMinutes: 5,
+};
+
+const LONG_RUNNING = new Set(['attach', 'exec', 'log', 'portforward', 'proxy']);
+
+export function isLongRunning({ verb, target }: Question): boolean {
+  return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
+}
+
+/** Counts what is open by token, by address, since a pod can make up tokens, and in all. */
+export class Quota {
+  readonly #what: 'requests' | 'streams';
+  readonly #byToken = new Map<string, number>();
+  readonly #byAddress = new Map<string, number>();
+  #all = 0;
+
+  constructor(what: 'requests' | 'streams') {
+    this.#what = what;
+  }
+
+  /** Returns the function that gives the place back. Throws a 429 where there is none. */
+  take(caller: Caller, address: string): () => void {
+    const limit = LIMITS[this.#what];
+    // A token ends in its signature, which tells it from others at a twentieth of the cost.
+    const token = caller.kind === 'token' ? caller.authorization.slice(-48) : address;
+    if ((this.#byToken.get(token) ?? 0) >= limit.token) throw this.#refusal(`${limit.token} for one caller`);
+    if ((this.#byAddress.get(address) ?? 0) >= limit.address) throw this.#refusal(`${limit.address} from one address`);
+    if (this.#all >= limit.all) throw this.#refusal(`${limit.all} in all`);
+    this.#count(token, address, 1);
+    return (): void => this.#count(token, address, -1);
+  }
+
+  #count(token: string, address: string, change: number): void {
+    add(this.#byToken, token, change);
+    add(this.#byAddress, address, change);
+    this.#all += change;
+  }
+
+  #refusal(limit: string): StatusError {
+    return new StatusError(429, 'TooManyRequests', `too many open ${this.#what}: outpost allows ${limit}`);
+  }
+}
+
+function add(counts: Map<string, number>, key: string, change: number): void {
+  const count = (counts.get(key) ?? 0) + change;
+  if (count === 0) counts.delete(key);
+  else counts.set(key, count);
+}

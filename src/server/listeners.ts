@@ -1,0 +1,194 @@
+import { createServer as createHttp1Server, type Server as Http1Server, type IncomingMessage } from 'node:http';
+import {
+  createServer as createHttp2Server,
+  type Http2Server,
+  type IncomingHttpHeaders,
+  type ServerHttp2Session,
+  type ServerHttp2Stream,
+} from 'node:http2';
+import { createServer, type Server, type Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { createServer as createTlsServer, type Server as TlsServer } from 'node:tls';
+import type { Handler } from '../kube/handler.ts';
+import type { Log, Metric } from '../telemetry.ts';
+import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
+import { type Connection, Connections } from './connections.ts';
+import { Exchange, type Front, type Tunnel } from './exchange.ts';
+import { LIMITS, Quota } from './limits.ts';
+import { type ListenError, listen } from './listen.ts';
+import { gauge, type Histogram } from './metrics.ts';
+import { Peers } from './peer/peers.ts';
+import { Traffic, type TrafficReport } from './traffic.ts';
+
+const DRAIN_MS = 2500;
+
+export interface ListenersOptions {
+  readonly proxyPort: number;
+  readonly proxySecurePort: number;
+  readonly secureAddresses: readonly string[];
+  readonly trustedExecutables: readonly string[];
+  /** Asked for each connection. The same object until it changes. */
+  certificate(): { readonly cert: string; readonly key: string };
+  readonly handle: Handler;
+  readonly tunnel: Tunnel;
+  readonly log: Log;
+  readonly logRequests: boolean;
+}
+
+/** The two proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
+export class Listeners {
+  readonly #options: ListenersOptions;
+  readonly #front: Front;
+  readonly #servers: Server[] = [];
+  readonly #bySocket = new WeakMap<Duplex, Connection>();
+  /** A TLS socket has no public link to the socket under it, so they are matched by their ends. */
+  readonly #byEnds = new Map<string, Connection>();
+  readonly #http1 = this.#createHttp1();
+  readonly #http2 = this.#createHttp2();
+  readonly #tls = this.#createTls();
+  #certificate: object | undefined;
+
+  constructor(options: ListenersOptions) {
+    const { handle, tunnel, log, logRequests, trustedExecutables } = options;
+    this.#options = options;
+    this.#front = {
+      handle,
+      tunnel,
+      log,
+      logRequests,
+      peers: new Peers(trustedExecutables, log),
+      connections: new Connections(),
+      quotas: { requests: new Quota('requests'), streams: new Quota('streams') },
+      traffic: new Traffic(),
+    };
+  }
+
+  async listen(): Promise<void> {
+    const { proxyPort, proxySecurePort, secureAddresses } = this.#options;
+    const plain = (host: string): Promise<void> => this.#listen(host, proxyPort, '--proxy-port', this.#acceptPlain);
+    await plain('127.0.0.1');
+    await plain('::1').catch((error: ListenError) => {
+      // Many nodes have IPv6 switched off.
+      if (error.code !== 'EADDRNOTAVAIL' && error.code !== 'EAFNOSUPPORT') throw error;
+    });
+    for (const host of secureAddresses)
+      await this.#listen(host, proxySecurePort, '--proxy-secure-port', this.#acceptTls);
+  }
+
+  /** Ends watches and tunnels, lets other requests finish for a moment, and closes every connection. */
+  async close(): Promise<void> {
+    const { connections } = this.#front;
+    for (const server of this.#servers) server.close();
+    for (const deadline = performance.now() + DRAIN_MS; connections.requests().length > 0; await sleep(10)) {
+      if (performance.now() > deadline) break;
+      for (const request of connections.requests()) if (request.endless) request.stop();
+    }
+    connections.destroy();
+  }
+
+  report(): TrafficReport & { connections: number; openRequests: number } {
+    const { traffic, connections } = this.#front;
+    return { ...traffic.report(), connections: connections.all.size, openRequests: connections.requests().length };
+  }
+
+  metrics(): (Metric | Histogram)[] {
+    const { traffic, connections } = this.#front;
+    const evicted = gauge(
+      'outpost_evicted_connections_total',
+      'Idle connections closed at the limit.',
+      connections.evicted,
+    );
+    return [
+      ...traffic.metrics(),
+      gauge('outpost_client_connections', 'Open connections from clients.', connections.all.size),
+      gauge('outpost_open_requests', 'Requests being answered, watches included.', connections.requests().length),
+      { ...evicted, type: 'counter' },
+    ];
+  }
+
+  async #listen(host: string, port: number, flag: string, accept: (socket: Socket) => void): Promise<void> {
+    const server = createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 60_000 }, accept);
+    await listen(server, host, port, flag);
+    server.on('error', (error) => this.#options.log.error({ port, error }, 'cannot accept a connection'));
+    this.#servers.push(server);
+  }
+
+  /** Any process can send from any loopback address, so they all count as one. */
+  readonly #acceptPlain = (socket: Socket): void => {
+    this.#bySocket.set(socket, this.#front.connections.add(socket, 'loopback', undefined));
+    this.#http1.emit('connection', socket);
+  };
+
+  readonly #acceptTls = (socket: Socket): void => {
+    const ends = endsOf(socket);
+    const address = socket.remoteAddress?.replace(/^(::ffff:)?127\..*/, '127.0.0.1') ?? '';
+    const connection = this.#front.connections.add(socket, address, false);
+    this.#byEnds.set(ends, connection);
+    socket.once('close', () => this.#byEnds.get(ends) === connection && this.#byEnds.delete(ends));
+    const certificate = this.#options.certificate();
+    if (certificate !== this.#certificate) this.#tls.setSecureContext(certificate);
+    this.#certificate = certificate;
+    this.#tls.emit('connection', socket);
+  };
+
+  #createTls(): TlsServer {
+    const server = createTlsServer({ ALPNProtocols: ['h2', 'http/1.1'], handshakeTimeout: 30_000 }, (socket) => {
+      const connection = this.#byEnds.get(endsOf(socket));
+      if (!connection) return void socket.destroy();
+      this.#bySocket.set(socket, connection);
+      if (socket.alpnProtocol !== 'h2') return void this.#http1.emit('connection', socket);
+      this.#http2.once('session', (session) => this.#serveSession(connection, session));
+      this.#http2.emit('connection', socket);
+    });
+    return server.on('tlsClientError', (error: NodeJS.ErrnoException, socket) => {
+      if (/UNKNOWN_CA|BAD_CERTIFICATE/.test(error.code ?? '')) {
+        const fields = { address: socket.remoteAddress, alert: error.code };
+        this.#options.log.warn(fields, "a client does not trust the hub's certificate");
+      }
+      socket.destroy();
+    });
+  }
+
+  #createHttp1(): Http1Server {
+    // Idle connections are swept in one place, which spares a timer for each request.
+    const options = { maxHeaderSize: LIMITS.headerBytes, keepAliveTimeout: 0 };
+    const serve = (request: IncomingMessage, channel: Channel): void => {
+      const connection = this.#bySocket.get(request.socket) as Connection;
+      if (connection.requests.size < LIMITS.pipelinedRequests) this.#serve(connection, channel);
+      else request.socket.destroy();
+    };
+    return createHttp1Server(options)
+      .on('request', (request, response) => serve(request, new Http1Channel(request, response)))
+      .on('upgrade', (request, socket, head) => serve(request, upgradeChannel(request, socket, head)));
+  }
+
+  #createHttp2(): Http2Server {
+    return createHttp2Server({
+      settings: { maxConcurrentStreams: LIMITS.streamsPerSession, maxHeaderListSize: LIMITS.headerBytes },
+      // In MB. Past it Node.js resets new streams, and one large list in the queue would exceed its default.
+      maxSessionMemory: 1024,
+    });
+  }
+
+  #serveSession(connection: Connection, session: ServerHttp2Session): void {
+    const serve = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw: string[] = []): void => {
+      // A stream that is reset with unread input says `aborted` long before `close`.
+      stream.on('aborted', () => stream.destroy());
+      this.#serve(connection, new Http2Channel(stream, headers[':method'] ?? '', headers[':path'] ?? '', raw));
+    };
+    session.on('stream', serve);
+  }
+
+  #serve(connection: Connection, channel: Channel): void {
+    const exchange = new Exchange(this.#front, connection, channel);
+    const close = (): void => exchange.close();
+    channel.output.on('close', close).on('error', close);
+    if (connection.socket.destroyed) close();
+    else void exchange.run();
+  }
+}
+
+function endsOf({ remoteAddress, remotePort, localAddress }: Socket): string {
+  return `${remoteAddress} ${remotePort} ${localAddress}`;
+}

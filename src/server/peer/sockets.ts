@@ -1,0 +1,69 @@
+import { closeSync, existsSync, openSync, readSync } from 'node:fs';
+import type { Socket } from 'node:net';
+import { endianness } from 'node:os';
+import type { Pace } from './pace.ts';
+
+export interface SocketOwner {
+  readonly uid: number;
+  /** As a link in /proc/PID/fd names it. */
+  readonly link: string;
+}
+
+/** A client that has closed shows as uid 0 with inode 0, so only established rows with an inode count. */
+const ESTABLISHED = /: (\S+ \S+) 01 \S+ \S+ \S+ +(\d+) +\d+ ([1-9]\d*) /g;
+const TABLES = ['/proc/net/tcp', '/proc/net/tcp6'];
+const chunk = Buffer.allocUnsafe(16 << 10);
+
+/** Who owns the other end of each loopback connection. One pass over the kernel's tables serves them all. */
+export async function findOwners(sockets: readonly Socket[], pace: Pace): Promise<Map<Socket, SocketOwner>> {
+  const wanted = new Map(sockets.flatMap((socket) => spellingsOf(socket).map((ends) => [ends, socket] as const)));
+  const owners = new Map<Socket, SocketOwner>();
+  for (const table of TABLES) {
+    if (owners.size === sockets.length || !existsSync(table)) continue;
+    for (const rows of readRows(table)) {
+      for (const [, ends, uid, inode] of rows.matchAll(ESTABLISHED)) {
+        const socket = wanted.get(ends as string);
+        if (socket && isConnected(socket)) owners.set(socket, { uid: Number(uid), link: `socket:[${inode}]` });
+      }
+      if (owners.size === sockets.length) break;
+      await pace();
+    }
+  }
+  return owners;
+}
+
+/**
+ * After a reset the same two ends may belong to a new connection, perhaps kubelet's. Node.js remembers a socket's
+ * peer, so only its handle can tell whether the kernel still does.
+ */
+export function isConnected(socket: Socket): boolean {
+  const { _handle: handle } = socket as Socket & { _handle?: { getpeername(out: object): number } };
+  return handle?.getpeername({}) === 0;
+}
+
+/** The kernel hands out a page of whole rows at a time. */
+function* readRows(table: string): Generator<string> {
+  const fd = openSync(table, 'r');
+  try {
+    for (let size = readSync(fd, chunk); size > 0; size = readSync(fd, chunk)) yield chunk.toString('latin1', 0, size);
+  } finally {
+    closeSync(fd);
+  }
+}
+
+/** The client's row: in tcp, or in tcp6 where it has an IPv6 or a dual-stack socket. */
+function spellingsOf({ remoteAddress = '', remotePort = 0, localAddress = '', localPort = 0 }: Socket): string[] {
+  const ends = (client: number[], hub: number[]): string => `${spell(client, remotePort)} ${spell(hub, localPort)}`;
+  const zeros = (count: number): number[] => new Array(count).fill(0);
+  if (localAddress === '::1') return remoteAddress === '::1' ? [ends([...zeros(15), 1], [...zeros(15), 1])] : [];
+  if (remoteAddress === '' || localAddress === '') return [];
+  const [client, hub] = [remoteAddress.split('.').map(Number), localAddress.split('.').map(Number)];
+  const mapped = [...zeros(10), 255, 255];
+  return [ends(client, hub), ends([...mapped, ...client], [...mapped, ...hub])];
+}
+
+function spell(address: number[], port: number): string {
+  const words = Buffer.from(address);
+  if (endianness() === 'LE') words.swap32();
+  return `${words.toString('hex')}:${port.toString(16).padStart(4, '0')}`.toUpperCase();
+}
