@@ -1,7 +1,7 @@
 import { readJson } from './json/fields.ts';
-import { type Plain, pathTree, same } from './plain.ts';
+import { type PathTree, type Plain, pathTree, same } from './plain.ts';
 import { FieldCursor } from './protobuf/cursor.ts';
-import { type Plan, planOf, readMessage } from './protobuf/fields.ts';
+import { hasField, type Plan, planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import type { Message } from './protobuf/schema.ts';
 import type { RawObject, TypeMeta } from './raw-object.ts';
@@ -23,15 +23,7 @@ export interface Fields<T> {
  */
 export function fields<T>(paths: readonly string[]): Fields<T> {
   const tree = paths.includes('') ? undefined : pathTree(paths);
-  const plans = new Map<Message, Plan>();
-
-  function planFor(type: TypeMeta): Plan {
-    const message = messageOf(type);
-    const plan = plans.get(message) ?? planOf(message, tree);
-    plans.set(message, plan);
-    return plan;
-  }
-
+  const planFor = planner(tree);
   return {
     read(object): T {
       const { bytes, encoding } = object;
@@ -39,5 +31,22 @@ export function fields<T>(paths: readonly string[]): Fields<T> {
       return (tree ? readJson(bytes, tree) : JSON.parse(bytes.toString())) as T;
     },
     write: (object, before, after) => (same(before, after) ? object : object.patched(before as Plain, after as Plain)),
+  };
+}
+
+/** A test, far quicker than reading them, that is false only where an object has none of these fields. */
+export function mayHave(paths: readonly string[]): (object: RawObject) => boolean {
+  const keys = [...new Set(paths.map((path) => path.split('.').at(-1)))].map((key) => Buffer.from(`"${key}"`));
+  const planFor = planner(pathTree(paths));
+  return ({ bytes, encoding, type }) =>
+    encoding === 'json' ? keys.some((key) => bytes.includes(key)) : hasField(new FieldCursor(bytes), planFor(type));
+}
+
+function planner(tree: PathTree | undefined): (type: TypeMeta) => Plan {
+  const plans = new Map<Message, Plan>();
+  return (type) => {
+    const message = messageOf(type);
+    if (!plans.has(message)) plans.set(message, planOf(message, tree));
+    return plans.get(message) as Plan;
   };
 }

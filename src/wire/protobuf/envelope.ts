@@ -1,7 +1,9 @@
 import { malformed } from '../malformed.ts';
 import type { TypeMeta } from '../raw-object.ts';
+import { checkMessage } from './check.ts';
 import { FieldCursor } from './cursor.ts';
 import { delimitedField, fieldHeader, stringField } from './encode.ts';
+import { messageOf } from './kinds/index.ts';
 
 // A protobuf body is MAGIC and a runtime.Unknown with these fields.
 export const MAGIC = Buffer.from('k8s\0');
@@ -25,7 +27,7 @@ export function openEnvelope(bytes: Buffer, start = 0, end = bytes.length): { ty
     else if (field.number === CONTENT_FIELD) content = field.content();
   }
   if (!type || !content) throw malformed('its protobuf envelope is empty');
-  checkObject(content);
+  checkMessage(content, messageOf(type));
   return { type, content };
 }
 
@@ -42,9 +44,4 @@ export function readType(field: FieldCursor): TypeMeta {
     else if (field.number === 2) type.kind = field.string();
   }
   return type;
-}
-
-/** The lengths of an object's fields, and of its metadata's, must add up. Deeper down, a string looks like a message. */
-export function checkObject(bytes: Buffer): void {
-  for (const field = new FieldCursor(bytes); field.next(); ) if (field.number === 1) field.message().find(0);
 }

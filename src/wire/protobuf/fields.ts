@@ -5,7 +5,15 @@ import { delimitedField, stringField } from './encode.ts';
 import type { Field, Message, Scalar } from './schema.ts';
 
 /** The fields to decode, by number. */
-export type Plan = readonly ({ readonly name: string; readonly field: Field; readonly inner: Plan } | undefined)[];
+export type Plan = readonly (Step | undefined)[];
+
+interface Step {
+  readonly name: string;
+  readonly field: Field;
+  /** A path ends here. */
+  readonly last: boolean;
+  readonly inner: Plan;
+}
 
 /** Throws where `tree` names a field that the table lacks. Without a tree, all that the table has. */
 export function planOf(message: Message, tree?: PathTree): Plan {
@@ -16,8 +24,8 @@ export function planOf(message: Message, tree?: PathTree): Plan {
     const inlined =
       field.form === 'inline' && tree && new Map([...tree].filter(([key]) => holderOf(message, key) === field));
     if (inlined ? inlined.size === 0 : tree && !tree.has(name)) continue;
-    const inner = 'message' in field ? planOf(field.message, inlined || tree?.get(name)) : [];
-    plan[field.number] = { name, field, inner };
+    const below = 'message' in field ? inlined || tree?.get(name) : undefined;
+    plan[field.number] = { name, field, last: !below, inner: 'message' in field ? planOf(field.message, below) : [] };
   }
   return plan;
 }
@@ -40,6 +48,15 @@ export function readMessage(cursor: FieldCursor, plan: Plan, result: Plain = {})
     }
   }
   return result;
+}
+
+/** Whether any field at an end of the plan is there. */
+export function hasField(cursor: FieldCursor, plan: Plan): boolean {
+  while (cursor.next()) {
+    const step = plan[cursor.number];
+    if (step && (step.last || hasField(cursor.message(), step.inner))) return true;
+  }
+  return false;
 }
 
 function readEntry(entry: FieldCursor, scalar: Scalar, map: Plain): void {
@@ -111,8 +128,8 @@ function writeValue(field: Field, old: Buffer | undefined, before: unknown, afte
 }
 
 function writeScalar(scalar: Scalar, number: number, value: unknown): Buffer[] {
-  if (!scalar.shapes.includes(typeof value))
-    throw new TypeError(`a ${scalar.shapes[0]} is needed, not a ${typeof value}`);
+  if (!scalar.types.includes(typeof value))
+    throw new TypeError(`a ${scalar.types[0]} is needed, not a ${typeof value}`);
   return scalar.write(number, value as never);
 }
 

@@ -3,20 +3,14 @@ import { itemType, type ListHead, type ListSplitter, type ListWriter, listHead }
 import { checkSize, MAX_HELD_BYTES, malformed } from '../malformed.ts';
 import type { Plain } from '../plain.ts';
 import { RawObject, type TypeMeta } from '../raw-object.ts';
+import { checkMessage } from './check.ts';
 import { DELIMITED, FieldCursor } from './cursor.ts';
 import { delimitedField, integerField, sizeOf, stringField, varintSize, writeVarint } from './encode.ts';
-import {
-  CONTENT_FIELD,
-  checkMagic,
-  checkObject,
-  ENVELOPE_END,
-  envelopeStart,
-  MAGIC,
-  readType,
-  TYPE_FIELD,
-} from './envelope.ts';
+import { CONTENT_FIELD, checkMagic, ENVELOPE_END, envelopeStart, MAGIC, readType, TYPE_FIELD } from './envelope.ts';
 import { planOf, readMessage } from './fields.ts';
+import { messageOf } from './kinds/index.ts';
 import { listMeta } from './kinds/meta.ts';
+import type { Message } from './schema.ts';
 
 const METADATA_FIELD = 1;
 const ITEM_FIELD = 2;
@@ -41,6 +35,7 @@ export class ProtobufListSplitter implements ListSplitter {
   #left = -1;
   #around = 0;
   #itemType: TypeMeta | undefined;
+  #itemMessage: Message = {};
   #metadata: Plain | undefined;
 
   push(chunk: Buffer): RawObject[] {
@@ -72,7 +67,7 @@ export class ProtobufListSplitter implements ListSplitter {
       else if (this.#left > 0 && field.number === ITEM_FIELD) {
         const item = field.content();
         checkSize('an object', size);
-        checkObject(item);
+        checkMessage(item, this.#itemMessage);
         items.push(new RawObject('protobuf', item, this.#itemType));
         this.#left -= size;
       } else this.#keep(field);
@@ -84,6 +79,7 @@ export class ProtobufListSplitter implements ListSplitter {
     field.expect(DELIMITED);
     this.#itemType = this.#layout.type && itemType(this.#layout.type);
     if (this.#left === 0 || !this.#itemType) throw malformed('it is not a list');
+    this.#itemMessage = messageOf(this.#itemType);
     this.#left = field.end - field.start;
     field.end = field.start;
   }

@@ -1,10 +1,14 @@
-import type { FieldCursor } from './cursor.ts';
+import { DELIMITED, type FieldCursor, VARINT } from './cursor.ts';
 import { delimitedField, integerField, stringField } from './encode.ts';
+
+/** By field number: a wire type, or the shape of a message. */
+export type Shape = readonly (number | Shape | undefined)[];
 
 /** A value that is read and written whole. */
 export interface Scalar {
-  /** `typeof` its JSON shape. */
-  readonly shapes: readonly string[];
+  readonly wire: number | Shape;
+  /** What `typeof` may say of it in JSON. */
+  readonly types: readonly string[];
   read(field: FieldCursor): unknown;
   write(number: number, value: never): Buffer[];
 }
@@ -19,40 +23,46 @@ export type Field =
   | { readonly number: number; readonly form: 'plain' | 'list' | 'inline'; readonly message: Message };
 
 export const string: Scalar = {
-  shapes: ['string'],
+  wire: DELIMITED,
+  types: ['string'],
   read: (field) => field.string(),
   write: (number, value: string) => [stringField(number, value)],
 };
 
 export const integer: Scalar = {
-  shapes: ['number'],
+  wire: VARINT,
+  types: ['number'],
   read: (field) => field.integer(),
   write: (number, value: number) => [integerField(number, value)],
 };
 
 export const flag: Scalar = {
-  shapes: ['boolean'],
+  wire: VARINT,
+  types: ['boolean'],
   read: (field) => field.integer() !== 0,
   write: (number, value: boolean) => [integerField(number, Number(value))],
 };
 
 export const base64: Scalar = {
-  shapes: ['string'],
+  wire: DELIMITED,
+  types: ['string'],
   read: (field) => field.content().toString('base64'),
   write: (number, value: string) => delimitedField(number, [Buffer.from(value, 'base64')]),
 };
 
 export const time: Scalar = {
-  shapes: ['string'],
-  read(field): string | number {
+  wire: [undefined, VARINT],
+  types: ['string'],
+  read(field): string | undefined {
     const inner = field.message();
-    return inner.find(1) ? new Date(inner.integer() * 1000).toISOString().replace('.000', '') : '';
+    return inner.find(1) ? new Date(inner.integer() * 1000).toJSON()?.replace('.000', '') : undefined;
   },
   write: (number, value: string) => delimitedField(number, [integerField(1, Math.floor(Date.parse(value) / 1000))]),
 };
 
 export const integerOrString: Scalar = {
-  shapes: ['number', 'string'],
+  wire: [undefined, VARINT, VARINT, DELIMITED],
+  types: ['number', 'string'],
   read(field): string | number {
     const inner = field.message();
     if (inner.find(1) && inner.integer() === 1) return inner.find(3) ? inner.string() : '';
@@ -61,7 +71,9 @@ export const integerOrString: Scalar = {
   write: (number, value: number | string) =>
     delimitedField(
       number,
-      typeof value === 'string' ? [integerField(1, 1), stringField(3, value)] : [integerField(2, value)],
+      typeof value === 'string'
+        ? [integerField(1, 1), stringField(3, value)]
+        : [integerField(1, 0), integerField(2, value)],
     ),
 };
 
