@@ -44,6 +44,7 @@ export class Store {
   damage = 0;
 
   readonly #thread: DiskThread;
+  readonly #guest: boolean;
   readonly #log: Log;
   readonly #tables = new Map<string, Table<unknown>>();
   #listener: StoreListener | undefined;
@@ -59,6 +60,7 @@ export class Store {
 
   constructor(options: StoreOptions, log: Log) {
     this.#thread = new DiskThread(options);
+    this.#guest = options.guest ?? false;
     this.#log = log;
   }
 
@@ -121,6 +123,11 @@ export class Store {
 
   remove(view: string): void {
     this.#restart(view, { events: [] });
+  }
+
+  /** Removes views at once. It is a guest's only write, and a running hub notices it within seconds. */
+  async purge(views: readonly string[]): Promise<void> {
+    await this.#thread.call('commit', [[], views.map((id) => ({ id }))]);
   }
 
   /** The view as of this call, writes that still waited included. */
@@ -198,7 +205,7 @@ export class Store {
   #commit(): Promise<unknown> {
     clearTimeout(this.#commitTimer);
     this.#commitTimer = undefined;
-    if (this.#records.size > 0 || this.#views.size > 0) this.#committing = this.#send();
+    if (!this.#guest && (this.#records.size > 0 || this.#views.size > 0)) this.#committing = this.#send();
     return this.#committing;
   }
 

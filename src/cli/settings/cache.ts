@@ -1,1 +1,36 @@
-export const cacheSettings = {};
+import type { Resource } from '../../kube/request.ts';
+import { ignored, kind, list, listOf, path, size } from './kinds.ts';
+
+const account = kind('namespace/name', 'NAMESPACE/NAME', (text) =>
+  /^[a-z0-9-]+\/[a-z0-9.-]+$/i.test(text) ? text.toLowerCase() : undefined,
+);
+
+const resource = kind(
+  'group/version/resource',
+  'GROUP/VERSION/RESOURCE, such as /v1/services',
+  (text): Resource | undefined => {
+    const [, group = '', version, resource] =
+      /^(?:([a-z0-9.-]*)\/)?(v\w+)\/([a-z0-9-]+)$/.exec(text.toLowerCase()) ?? [];
+    return version && resource ? { group, version, resource } : undefined;
+  },
+);
+
+export const cacheSettings = {
+  cacheAgents: list('Agents to cache besides kubelet, kube-proxy, CoreDNS and the other defaults; * for all.'),
+  cacheServiceAccounts: listOf(account, 'Service accounts to cache whatever their User-Agent.'),
+  cacheMaxSize: size("Limit for the views on disk, compressed. The least used go first, and kubelet's last.", '256Mi'),
+  cacheKeyFile: path(
+    'File with the key that seals the cache, 32 bytes or more. Without it, a key is made beside the cache.',
+  ),
+  kubeletRootDir: path(
+    "kubelet's --root-dir, to check a cached pod list against the pods on disk.",
+    '/var/lib/kubelet',
+  ),
+  poolScopeResources: listOf(
+    resource,
+    'Resources whose readers share one list and watch. Empty for none.',
+    '/v1/services,discovery.k8s.io/v1/endpointslices',
+  ),
+  diskCachePath: ignored("the cache is in the root directory, and Yurthub's is not read"),
+  gcFrequency: ignored('the cache is kept in order all the time'),
+};

@@ -1,0 +1,117 @@
+import { compose, type Handler, type Link, type Stage } from '../kube/handler.ts';
+import type { Log, Observable } from '../telemetry.ts';
+import { Callers } from './callers/callers.ts';
+import { fallingBack } from './fallback.ts';
+import { Misses } from './misses.ts';
+import { type CacheOptions, storeOptions } from './options.ts';
+import { Owners } from './owners.ts';
+import { Offline } from './reading/offline.ts';
+import { recording } from './recording/recorder.ts';
+import { RelistPace } from './recording/relist-pace.ts';
+import { type CacheReport, cacheMetrics } from './report.ts';
+import { Sharing } from './sharing/sharing.ts';
+import { Store } from './store/store.ts';
+import { KUBELET, NodePods } from './upkeep/node-pods.ts';
+import type { Cached } from './upkeep/pod-needs.ts';
+import { Upkeep } from './upkeep/upkeep.ts';
+import { Views } from './views/views.ts';
+import { createWrites } from './writes/writes.ts';
+
+const TICK_SECONDS = 10;
+
+export interface Cache extends Observable<CacheReport> {
+  /** To be used once. */
+  readonly stage: Stage;
+  readonly store: Store;
+  /** Answers as the hub would offline, and never asks the server. */
+  readonly cached: Cached;
+  /** Agents to cache besides the defaults and `--cache-agents`. */
+  setExtraAgents(agents: readonly string[]): void;
+  /** Lets time pass. The cache calls it every few seconds; time counts only if the server answered meanwhile. */
+  tick(seconds: number): Promise<void>;
+  close(): Promise<void>;
+}
+
+/** Never rejects for the disk's sake: without a store the hub still proxies. */
+export async function openCache(options: CacheOptions, link: Link, log: Log): Promise<Cache> {
+  const store = new Store(storeOptions(options), log);
+  const views = new Views(store, log);
+  await views.open(() => link.online);
+
+  let upstream: Handler;
+  let answers = 0;
+  let hits = 0;
+  const callers = new Callers(store);
+  const writes = createWrites({ store, callers, link, log });
+  const direct = compose([writes.stage, callers.stage], async (request) => {
+    const response = await upstream(request);
+    if (response.status < 400) answers++;
+    return response;
+  });
+  const owners = new Owners(callers, options);
+  const pace = new RelistPace();
+  const recorded = recording(views, owners, pace)(direct);
+  const sharing = new Sharing({ views, link, log, recorded, direct }, owners, options.poolScopeResources);
+  const pods = new NodePods(views, options.kubeletRootDir, store.table('pod-directories'), log);
+  const offline = new Offline(views, { link, handle: sharing.handle }, (view, content) => pods.isSafe(view, content));
+  const cached: Cached = (request) => offline.answer(request, KUBELET);
+  const upkeep = new Upkeep({ views, pods, callers, pace, recorded, cached, maxBytes: options.cacheMaxSize, log });
+  const misses = new Misses();
+  views.hooks = { grown: upkeep.enforceLimits.bind(upkeep), shrunk: pods.noteDirectories.bind(pods) };
+
+  async function tick(seconds: number): Promise<void> {
+    const online = link.online && answers > 0;
+    answers = 0;
+    sharing.tick(seconds);
+    views.memory.releaseIdle();
+    if (online) await upkeep.run(seconds);
+  }
+  let ticking: Promise<void> | undefined;
+  const timer = setInterval(() => {
+    ticking ??= tick(TICK_SECONDS)
+      .catch((error: Error) => log.error({ problem: error.message }, 'the upkeep of the cache failed'))
+      .finally(() => (ticking = undefined));
+  }, TICK_SECONDS * 1000).unref();
+  const unlisten = link.onChange((online) => online || views.settle());
+
+  function report(): CacheReport {
+    const all = views.catalog.all();
+    const newest = all.reduce((time, { head }) => Math.max(time, head.confirmedAt), 0);
+    return {
+      ...writes.report(),
+      agents: owners.agents,
+      views: all.length,
+      behind: all.filter(({ head }) => head.behind).length,
+      bytes: views.storedBytes,
+      maxBytes: options.cacheMaxSize,
+      ageSeconds: all.length > 0 ? Math.max(0, Math.round((Date.now() - newest) / 1000)) : undefined,
+      problem: store.problem,
+      damaged: store.damage + views.losses,
+      evicted: upkeep.evicted,
+      hits,
+      misses: misses.total,
+      recentMisses: misses.recent(),
+      shared: sharing.report(),
+    };
+  }
+
+  return {
+    stage(next): Handler {
+      upstream = next;
+      return fallingBack(offline, owners, misses, () => hits++)(sharing.handle);
+    },
+    store,
+    cached,
+    tick,
+    report,
+    setExtraAgents: (agents) => owners.setExtraAgents(agents),
+    metrics: () => [...cacheMetrics(report()), ...writes.metrics()],
+    async close(): Promise<void> {
+      clearInterval(timer);
+      unlisten();
+      for (const part of [sharing, upkeep, writes]) part.close();
+      views.settle();
+      await store.close();
+    },
+  };
+}

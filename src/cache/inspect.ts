@@ -1,0 +1,40 @@
+import type { Log } from '../telemetry.ts';
+import { type CacheLocation, storeOptions } from './options.ts';
+import { Offline } from './reading/offline.ts';
+import type { Uplink } from './reading/offline-watch.ts';
+import { Store } from './store/store.ts';
+import { KUBELET, NodePods } from './upkeep/node-pods.ts';
+import type { Cached } from './upkeep/pod-needs.ts';
+import { Views } from './views/views.ts';
+
+/** The cache as its file has it, whether or not a hub is running. It changes nothing, short of `store.purge`. */
+export interface Inspection {
+  readonly store: Store;
+  readonly views: Views;
+  /** Answers as the hub would answer kubelet offline. Watches are not for it. */
+  readonly cached: Cached;
+}
+
+const ignore = (): void => {};
+const SILENT: Log = { debug: ignore, info: ignore, warn: ignore, error: ignore };
+const NO_UPLINK: Uplink = {
+  link: { online: false, onChange: () => ignore },
+  handle: () => Promise.reject(new Error('no server')),
+};
+
+/** Throws where the cache cannot be read. End with `store.close()`. */
+export async function inspectCache(location: CacheLocation): Promise<Inspection> {
+  const options = { ...storeOptions(location), guest: true };
+  const store = new Store(options, SILENT);
+  const views = new Views(store, SILENT);
+  await views.open(() => false);
+  const { problem } = store;
+  if (problem) {
+    await store.close();
+    const hint = problem.startsWith('EACCES') ? 'only its owner can; try sudo' : problem;
+    throw new Error(`cannot read the cache in ${options.directory}: ${hint}`);
+  }
+  const pods = new NodePods(views, location.kubeletRootDir, store.table('pod-directories'), SILENT);
+  const offline = new Offline(views, NO_UPLINK, (view, content) => pods.isSafe(view, content));
+  return { store, views, cached: (request) => offline.answer(request, KUBELET) };
+}

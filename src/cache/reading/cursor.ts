@@ -1,0 +1,110 @@
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
+import { failure } from '../../kube/status.ts';
+import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
+import { bookmark, errorEvent, WatchBody, WatchEvent } from '../../wire/watch.ts';
+import type { Change, Content } from '../views/content.ts';
+import type { State } from './list.ts';
+import type { Moment } from './moment.ts';
+import type { Selection } from './selection.ts';
+
+const INITIAL_BATCH = 64;
+/** The server's shortest, for a watch that sets none. */
+const DEFAULT_TIMEOUT_SECONDS = 1800;
+const LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600;
+
+/** One reader's place in a view's changes. It holds no events, so a reader that stalls costs no memory. */
+export class Cursor {
+  /** The resourceVersion from which the reader would resume. */
+  position: string;
+  readonly #content: Content;
+  readonly #selection: Selection;
+  #next: number;
+  #initial: readonly [string, RawObject][];
+  readonly #endsInitial: boolean;
+
+  private constructor(state: State, selection: Selection, request: ApiRequest, from: string | undefined, next: number) {
+    const { sendInitialEvents, allowWatchBookmarks } = request.options;
+    this.position = from ?? state.version;
+    this.#content = state.content;
+    this.#selection = selection;
+    this.#next = next;
+    this.#initial = from === undefined && sendInitialEvents !== false ? state.content.entries() : [];
+    this.#endsInitial = sendInitialEvents === true && allowWatchBookmarks;
+  }
+
+  /** Undefined where the view's history does not reach back to the moment. */
+  static open(state: State, selection: Selection, moment: Moment, request: ApiRequest): Cursor | undefined {
+    const from = moment.at === 'after' ? moment.version : undefined;
+    const next = from === undefined ? state.content.nextChange : state.content.firstAfter(from);
+    return next === undefined ? undefined : new Cursor(state, selection, request, from, next);
+  }
+
+  *initialEvents(): Generator<WatchEvent[]> {
+    const { includes, shape, encoding, type } = this.#selection;
+    const all = this.#initial;
+    this.#initial = [];
+    for (let at = 0; at < all.length; at += INITIAL_BATCH) {
+      const selected = all.slice(at, at + INITIAL_BATCH).filter(([key, object]) => includes(key, object));
+      if (selected.length > 0) yield selected.map(([, object]) => new WatchEvent('ADDED', shape(object)));
+    }
+    if (this.#endsInitial) yield [bookmark(encoding, type, this.position, true)];
+  }
+
+  /** The events since the last call. Undefined once the view has forgotten some of them. */
+  take(): WatchEvent[] | undefined {
+    const changes = this.#content.changesFrom(this.#next);
+    if (!changes) return undefined;
+    this.#next += changes.length;
+    const events: WatchEvent[] = [];
+    for (const change of changes) {
+      // A reader that listed from the server may be ahead of the view.
+      if (compareVersions(change.event.object.meta.resourceVersion, this.position) <= 0) continue;
+      const event = this.#asSeen(change);
+      if (event) events.push(event);
+    }
+    this.advance(changes.at(-1)?.event.object.meta.resourceVersion ?? '');
+    return events;
+  }
+
+  /** Nothing that it has not taken happened up to this version. */
+  advance(version: string): void {
+    if (compareVersions(version, this.position) > 0) this.position = version;
+  }
+
+  bookmark(): WatchEvent {
+    return bookmark(this.#selection.encoding, this.#selection.type, this.position);
+  }
+
+  /** As on the server, an object that enters a selector is added and one that leaves it is deleted as it last matched. */
+  #asSeen({ key, event, previous }: Change): WatchEvent | undefined {
+    const { includes, shape } = this.#selection;
+    const was = previous !== undefined && includes(key, previous);
+    const is = event.type !== 'DELETED' && includes(key, event.object);
+    if (!was && !is) return undefined;
+    const type = is ? (was ? 'MODIFIED' : 'ADDED') : 'DELETED';
+    const left = previous && type === 'DELETED' && event.type !== 'DELETED';
+    const object = shape(left ? previous.withResourceVersion(event.object.meta.resourceVersion) : event.object);
+    return type === event.type && object === event.object ? event : new WatchEvent(type, object);
+  }
+}
+
+export function watchResponse(encoding: Encoding, events: AsyncIterable<WatchEvent[]>): ApiResponse {
+  return {
+    status: 200,
+    headers: { 'content-type': contentTypeOf(encoding, 'watch') },
+    body: new WatchBody(encoding, events),
+  };
+}
+
+export function expired(encoding: Encoding, asked: string, oldest: string): WatchEvent {
+  return errorEvent(encoding, failure(410, 'Expired', `too old resource version: ${asked} (${oldest})`));
+}
+
+/** When the watch ends, on the clock of `performance.now()`. */
+export function deadlineOf({ options }: ApiRequest): number {
+  return (
+    performance.now() + 1000 * Math.min(options.timeoutSeconds || DEFAULT_TIMEOUT_SECONDS, LONGEST_TIMEOUT_SECONDS)
+  );
+}

@@ -1,0 +1,43 @@
+import type { ApiRequest, Handler, Link } from '../../kube/handler.ts';
+import { withQuery } from '../../kube/request.ts';
+import { failure } from '../../kube/status.ts';
+import type { MediaRange } from '../../wire/encoding.ts';
+import { bufferResponse, frameWatch } from '../../wire/framing.ts';
+import { errorEvent, type WatchEvent } from '../../wire/watch.ts';
+import { until } from '../wait.ts';
+import { type Cursor, deadlineOf } from './cursor.ts';
+
+/** Where a watch that began offline goes on. */
+export interface Uplink {
+  readonly link: Link;
+  readonly handle: Handler;
+}
+
+/** What the view has, then silence, then the server's events from where the view ended. */
+export async function* offlineWatch(
+  cursor: Cursor,
+  request: ApiRequest,
+  range: MediaRange,
+  { link, handle }: Uplink,
+): AsyncGenerator<WatchEvent[]> {
+  const deadline = deadlineOf(request);
+  yield* cursor.initialEvents();
+  const missed = cursor.take();
+  if (!missed) return;
+  yield missed;
+  if (!(await until(() => link.online, link, deadline - performance.now(), request.signal))) return;
+
+  const rest = withQuery(request, {
+    resourceVersion: cursor.position,
+    resourceVersionMatch: undefined,
+    sendInitialEvents: undefined,
+    timeoutSeconds: String(Math.max(1, Math.ceil((deadline - performance.now()) / 1000))),
+  });
+  const response = await handle({ ...rest, headers: { ...request.headers, accept: range.text }, waitForLink: true });
+  const framed = frameWatch(response);
+  if (framed) return yield* framed.body.events;
+  // On anything else the watch just ends, and the client's next one gets the server's own answer.
+  await bufferResponse(response);
+  if (response.status === 410)
+    yield [errorEvent(range.encoding ?? 'json', failure(410, 'Expired', 'too old resource version'))];
+}

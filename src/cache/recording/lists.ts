@@ -1,0 +1,74 @@
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import { frameList } from '../../wire/framing.ts';
+import type { ListHead } from '../../wire/list.ts';
+import { METADATA_ONLY, type TypeMeta } from '../../wire/raw-object.ts';
+import { idOf, type Subject } from '../views/subject.ts';
+import type { Listing, Views } from '../views/views.ts';
+
+/** A continue token outlives neither etcd's compaction nor this. */
+const PAGE_PATIENCE_MS = 5 * 60_000;
+const MAX_UNFINISHED = 64;
+
+interface Unfinished {
+  readonly listing: Listing;
+  readonly token: string;
+  readonly timer: NodeJS.Timeout;
+}
+
+/** Records lists as they pass. A view is replaced only after the last page, and only if every page was seen. */
+export class ListRecorder {
+  readonly #views: Views;
+  readonly #unfinished = new Map<string, Unfinished>();
+
+  constructor(views: Views) {
+    this.#views = views;
+  }
+
+  record(subject: Subject, request: ApiRequest, response: ApiResponse, askedAt: number): ApiResponse {
+    const framed = frameList(response);
+    const id = idOf(subject);
+    const token = request.options.continue;
+    if (!framed || (token !== '' && this.#unfinished.get(id)?.token !== token)) return response;
+    const listing = token === '' ? this.#views.listing(subject, askedAt) : (this.#take(id) as Listing);
+    let type: TypeMeta | undefined;
+    const body = framed.body.observe({
+      items: (batch): void => {
+        type ??= batch[0]?.type;
+        for (const object of batch) listing.add(object);
+      },
+      abandoned: listing.discard,
+      end: (head): void => {
+        const { resourceVersion } = head;
+        if (!isForm(subject, itemType(head))) listing.discard();
+        else if (head.continue !== '') this.#keep(id, listing, head.continue);
+        else listing.commit({ resourceVersion, type: type?.kind ? type : itemType(head), listKind: head.type.kind });
+      },
+    });
+    return { ...framed, body };
+  }
+
+  #keep(id: string, listing: Listing, token: string): void {
+    this.#take(id)?.discard();
+    if (this.#unfinished.size >= MAX_UNFINISHED) this.#take(this.#unfinished.keys().next().value as string)?.discard();
+    const timer = setTimeout(() => this.#take(id)?.discard(), PAGE_PATIENCE_MS).unref();
+    this.#unfinished.set(id, { listing, token, timer });
+  }
+
+  #take(id: string): Listing | undefined {
+    const unfinished = this.#unfinished.get(id);
+    clearTimeout(unfinished?.timer);
+    this.#unfinished.delete(id);
+    return unfinished?.listing;
+  }
+}
+
+/** A server may answer in a later choice of the Accept header than the first, and its Content-Type does not tell. */
+export function isForm({ form }: Subject, { kind }: TypeMeta): boolean {
+  return (
+    kind !== '' && kind !== 'Status' && kind !== 'Table' && (kind === METADATA_ONLY.kind) === (form === 'metadata')
+  );
+}
+
+function itemType({ type }: ListHead): TypeMeta {
+  return { apiVersion: type.apiVersion, kind: type.kind.replace(/List$/, '') };
+}

@@ -1,0 +1,34 @@
+const FIRST_DELAY_MS = 1000;
+const LONGEST_DELAY_MS = 60 * 60_000;
+const MAX_REMEMBERED = 4096;
+
+/** Spaces out the hub's own lists of a view, so that one that cannot be kept does not drain a metered link. */
+export class RelistPace {
+  readonly #attempts = new Map<string, { readonly at: number; readonly delay: number }>();
+
+  /** Whether it is time for another. The wait doubles until the view has needed none for a while. */
+  start(id: string): boolean {
+    const last = this.#attempts.get(id);
+    const waited = performance.now() - (last?.at ?? 0);
+    if (last && waited < last.delay) return false;
+    const persists = last && waited < last.delay + 10 * 60_000;
+    this.#remember(id, persists ? Math.min(2 * last.delay, LONGEST_DELAY_MS) : FIRST_DELAY_MS);
+    return true;
+  }
+
+  /** The attempt cost nothing. */
+  forgive(id: string): void {
+    this.#attempts.delete(id);
+  }
+
+  /** The view was evicted, and would only be evicted again. */
+  postpone(id: string): void {
+    this.#remember(id, LONGEST_DELAY_MS);
+  }
+
+  #remember(id: string, delay: number): void {
+    this.#attempts.delete(id);
+    this.#attempts.set(id, { at: performance.now(), delay });
+    if (this.#attempts.size > MAX_REMEMBERED) this.#attempts.delete(this.#attempts.keys().next().value as string);
+  }
+}

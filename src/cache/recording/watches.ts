@@ -1,0 +1,138 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { ApiRequest } from '../../kube/handler.ts';
+import { compareVersions, namesVersion } from '../../kube/resource-version.ts';
+import { UnreachableError } from '../../kube/status.ts';
+import { endsInitialEvents, type WatchEvent } from '../../wire/watch.ts';
+import { idOf, type Subject } from '../views/subject.ts';
+import type { Listing, Views } from '../views/views.ts';
+import { isForm } from './lists.ts';
+import type { RelistPace } from './relist-pace.ts';
+
+/** What a watch may bring while its view is being listed again. */
+const MAX_BACKLOG_BYTES = 8 << 20;
+const WAIT_MS = 1000;
+
+export interface WatchContext {
+  readonly views: Views;
+  readonly pace: RelistPace;
+  /** Lists the latest state into the view, as the watch's caller. Resolves to its resourceVersion. */
+  relist(subject: Subject, request: ApiRequest): Promise<string>;
+}
+
+/** Extends a view with a watch's events as they pass, and lists it again where they do not continue from it. */
+export class WatchRecorder {
+  readonly #context: WatchContext;
+  readonly #subject: Subject;
+  readonly #request: ApiRequest;
+  readonly #id: string;
+  /** The highest resourceVersion that the client has seen. */
+  #position: string;
+  /** The initial events of a streaming list, until their end. */
+  #initial: { readonly listing: Listing; whole: boolean } | undefined;
+  /** A watch with no resourceVersion starts nobody knows where, but before any list that is asked for later. */
+  #placed: boolean;
+  #backlog: { readonly from: string; readonly events: WatchEvent[]; bytes: number } | undefined;
+  #mending = false;
+  #ended = false;
+
+  constructor(context: WatchContext, subject: Subject, request: ApiRequest) {
+    this.#context = context;
+    this.#subject = subject;
+    this.#request = request;
+    this.#id = idOf(subject);
+    this.#placed = namesVersion(request.options.resourceVersion);
+    this.#position = request.options.resourceVersion;
+  }
+
+  async *record(events: AsyncIterable<WatchEvent[]>, askedAt: number): AsyncGenerator<WatchEvent[]> {
+    const { views } = this.#context;
+    const unwatch = views.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
+    try {
+      if (this.#request.options.sendInitialEvents) {
+        this.#initial = { listing: views.listing(this.#subject, askedAt), whole: true };
+      } else this.#extend([], this.#placed && !views.catalog.get(this.#id)?.head.drifting);
+      for await (const batch of events) {
+        this.#take(batch);
+        yield batch;
+      }
+    } finally {
+      this.#ended = true;
+      this.#initial?.listing.discard();
+      unwatch();
+    }
+  }
+
+  #take(batch: WatchEvent[]): void {
+    const error = batch.findIndex(({ type }) => type === 'ERROR');
+    let events = error < 0 ? batch : batch.slice(0, error);
+    this.#ended ||= events.length > 0 && !isForm(this.#subject, (events[0] as WatchEvent).object.type);
+    if (!this.#ended && this.#initial) events = this.#takeInitial(this.#initial, events);
+    if (!this.#ended && events.length > 0) this.#extend(events, true);
+    this.#ended ||= error >= 0;
+  }
+
+  /** Returns the events that follow the initial ones. */
+  #takeInitial(initial: { readonly listing: Listing; whole: boolean }, events: WatchEvent[]): WatchEvent[] {
+    for (const [index, event] of events.entries()) {
+      if (event.type === 'ADDED') initial.listing.add(event.object);
+      else if (endsInitialEvents(event)) {
+        const { meta, type } = event.object;
+        const listKind = this.#context.views.catalog.get(this.#id)?.head.listKind ?? `${type.kind}List`;
+        this.#position = meta.resourceVersion;
+        this.#placed = true;
+        if (initial.whole) initial.listing.commit({ resourceVersion: meta.resourceVersion, type, listKind });
+        else initial.listing.discard();
+        this.#initial = undefined;
+        this.#extend([], true);
+        return events.slice(index + 1);
+      } else if (event.type !== 'BOOKMARK') initial.whole = false;
+    }
+    return [];
+  }
+
+  /** `proof` says that a gap shows the client to have seen what the view lacks. */
+  #extend(events: WatchEvent[], proof: boolean): void {
+    if (this.#ended) return;
+    const { views } = this.#context;
+    const from = this.#position;
+    for (const { object } of events) {
+      if (compareVersions(object.meta.resourceVersion, this.#position) > 0)
+        this.#position = object.meta.resourceVersion;
+    }
+    if (this.#placed && views.extend(this.#id, from, events)) return;
+    const view = views.catalog.get(this.#id);
+    if (view && proof && compareVersions(view.head.resourceVersion, this.#position) < 0) views.fallBehind(view);
+    if (this.#backlog) {
+      this.#backlog.events.push(...events);
+      for (const { object } of events) this.#backlog.bytes += object.bytes.length;
+      if (this.#backlog.bytes > MAX_BACKLOG_BYTES) this.#backlog = undefined;
+    }
+    if (!this.#mending) void this.#mend();
+  }
+
+  async #mend(): Promise<void> {
+    const { views, pace, relist } = this.#context;
+    const { signal } = this.#request;
+    const inStep = (): boolean => this.#placed && views.extend(this.#id, this.#position, []);
+    this.#mending = true;
+    while (!this.#ended && !signal.aborted && !inStep()) {
+      if (views.saving && pace.start(this.#id)) {
+        const from = this.#position;
+        this.#backlog = { from, events: [], bytes: 0 };
+        try {
+          const listed = await relist(this.#subject, this.#request);
+          // The latest state is older than what the client has: its versions are from before a restore of etcd.
+          this.#ended ||= compareVersions(listed, from) < 0;
+          this.#placed = true;
+          if (this.#backlog) views.extend(this.#id, from, this.#backlog.events);
+        } catch (error) {
+          if (error instanceof UnreachableError) pace.forgive(this.#id);
+        }
+        this.#backlog = undefined;
+        if (inStep()) break;
+      }
+      await sleep(WAIT_MS, undefined, { signal, ref: false }).catch(() => {});
+    }
+    this.#mending = false;
+  }
+}

@@ -1,0 +1,179 @@
+import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
+import { ownRequest } from '../../kube/own-request.ts';
+import { pathOf, qualifiedName, type Resource } from '../../kube/request.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
+import { UnreachableError } from '../../kube/status.ts';
+import type { Log } from '../../telemetry.ts';
+import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import { follow } from '../../wire/follow.ts';
+import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import { NODE } from '../callers/identity.ts';
+import { SHARED_AGENT } from '../owners.ts';
+import { idOf } from '../views/subject.ts';
+import type { View } from '../views/view.ts';
+import type { Views } from '../views/views.ts';
+import { until } from '../wait.ts';
+
+/** How long readers wait for the disk before they go to the server. */
+const DISK_PATIENCE_MS = 2000;
+const LIST_PATIENCE_MS = 30 * 60_000;
+/** With the link up, a watch that has not opened after two of these is not going to. */
+const WATCH_PATIENCE_MS = 5000;
+/** The server sends a bookmark two seconds before a watch ends. */
+const BOOKMARK_TIMEOUT_SECONDS = 3;
+const RETRY_PROOF_MS = 10 * 60_000;
+
+export interface SharingContext {
+  readonly views: Views;
+  readonly link: Link;
+  readonly log: Log;
+  /** Through the recorder, which is what fills the view. */
+  readonly recorded: Handler;
+  readonly direct: Handler;
+}
+
+/** The one list and watch of a resource in one encoding, as the node. */
+export class SharedView {
+  readonly id: string;
+  readonly resource: Resource;
+  readonly encoding: Encoding;
+  readers = 0;
+  idleSeconds = 0;
+  /** Why readers pass through instead, while they do. */
+  problem: string | undefined;
+  /** The node may not read the resource, or the server has none: asking again soon is pointless. */
+  refused = false;
+
+  readonly #context: SharingContext;
+  readonly #stopped = new AbortController();
+  readonly #listeners = new Set<() => void>();
+  #phase: 'loading' | 'syncing' | 'live' = 'loading';
+  #provableFrom = 0;
+
+  constructor(context: SharingContext, { group, version, resource }: Resource, encoding: Encoding) {
+    const scope = { group, version, resource, namespace: '', name: '', labelSelector: '', fieldSelector: '' };
+    this.id = idOf({ ...NODE, agent: SHARED_AGENT, verb: 'list', scope, form: 'objects', encoding });
+    this.resource = scope;
+    this.encoding = encoding;
+    this.#context = context;
+    context.views.memory.pinned.add(this.id);
+    void this.#run();
+  }
+
+  /** The view, while it follows the server and its objects are in memory. */
+  get live(): View | undefined {
+    const view = this.#phase === 'live' && !this.problem ? this.#context.views.catalog.get(this.id) : undefined;
+    return view?.content && view;
+  }
+
+  /** Waits for the first list, or for the watch that resumes from the disk. */
+  async settled(signal: AbortSignal): Promise<void> {
+    const { link } = this.#context;
+    if (!(await until(() => this.#phase !== 'loading', this, DISK_PATIENCE_MS, signal))) return;
+    await until(
+      () => this.#phase === 'live' || this.problem !== undefined || !link.online,
+      this,
+      LIST_PATIENCE_MS,
+      signal,
+    );
+  }
+
+  /** The server's resourceVersion of this moment, for a few bytes. */
+  async latestVersion(signal: AbortSignal): Promise<string | undefined> {
+    if (performance.now() < this.#provableFrom) return undefined;
+    const accept = `${contentTypeOf(this.encoding)};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1`;
+    const request = ownRequest('GET', `${pathOf(this.resource)}?limit=1`, { signal, headers: { accept } });
+    const list = frameList(await bufferResponse(await this.#context.direct(request)));
+    return (await list?.body.read(() => {}))?.resourceVersion;
+  }
+
+  /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
+  async reach(version: string, signal: AbortSignal): Promise<boolean> {
+    const from = this.live?.head.resourceVersion;
+    const reached = (): boolean => compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
+    if (from === undefined || reached()) return reached();
+    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${BOOKMARK_TIMEOUT_SECONDS}&resourceVersion=${from}`;
+    const done = new AbortController();
+    const options = {
+      signal: AbortSignal.any([signal, done.signal]),
+      headers: { accept: contentTypeOf(this.encoding) },
+    };
+    try {
+      const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
+      for await (const _ of frameWatch(response)?.body.events ?? []) if (reached()) break;
+    } finally {
+      done.abort();
+    }
+    // With an etcd that does not report progress, the server's bookmarks never catch up.
+    if (!reached()) this.#provableFrom = performance.now() + RETRY_PROOF_MS;
+    return reached();
+  }
+
+  onChange(listener: () => void): () => void {
+    const stopLink = this.#context.link.onChange(listener);
+    this.#listeners.add(listener);
+    return (): void => {
+      stopLink();
+      this.#listeners.delete(listener);
+    };
+  }
+
+  stop(): void {
+    const { views } = this.#context;
+    const view = views.catalog.get(this.id);
+    this.#stopped.abort();
+    views.memory.pinned.delete(this.id);
+    if (view) views.memory.release(view);
+    this.#enter('syncing', this.problem ?? 'it has stopped');
+  }
+
+  async #run(): Promise<void> {
+    const { views, log } = this.#context;
+    const saved = views.saving ? views.catalog.get(this.id) : undefined;
+    const resumeFrom = saved && (await views.content(saved)) && saved.head.resourceVersion;
+    const { signal } = this.#stopped;
+    if (signal.aborted) return;
+    this.#enter('syncing');
+    const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal };
+    await follow((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
+      listing: () => this.#enter('syncing', this.problem),
+      items: () => {},
+      listed: () => this.#enter('live'),
+      events: () => {},
+      failed: (error): void => {
+        this.refused = [403, 404, 406].includes((error as UnreachableError).status?.code);
+        if (this.refused) this.#stopped.abort();
+        if (!this.problem && !(error instanceof UnreachableError)) {
+          log.warn(
+            { resource: qualifiedName(this.resource), problem: error.message },
+            'not shared: each reader goes to the server',
+          );
+        }
+        this.#enter(this.#phase, error.message);
+      },
+    });
+  }
+
+  #ask(request: ApiRequest): Promise<ApiResponse> {
+    return this.#context.recorded({ ...request, agent: SHARED_AGENT });
+  }
+
+  /** The link may be up for pods and not for the node, whose certificate has expired. Readers must not wait on that. */
+  async #watch(request: ApiRequest): Promise<ApiResponse> {
+    let waits = 0;
+    const timer = setInterval(() => {
+      waits = this.#context.link.online ? waits + 1 : 0;
+      if (waits === 2) this.#enter(this.#phase, 'the node cannot open its watch');
+    }, WATCH_PATIENCE_MS).unref();
+    const timeout = performance.now() + 1000 * (request.options.timeoutSeconds - 1);
+    const response = await this.#ask({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
+    if (response.status === 200 && performance.now() < timeout) this.#enter('live');
+    return response;
+  }
+
+  #enter(phase: 'loading' | 'syncing' | 'live', problem?: string): void {
+    this.#phase = phase;
+    this.problem = problem;
+    for (const listener of this.#listeners) listener();
+  }
+}

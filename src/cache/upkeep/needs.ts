@@ -1,0 +1,97 @@
+import type { Container, PersistentVolume, PersistentVolumeClaim, Pod } from 'kubernetes-types/core/v1.js';
+import { fields } from '../../wire/fields.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
+
+/** An object that kubelet reads before it starts a pod. An optional one too: kubelet must learn that it is absent. */
+export interface Need {
+  readonly resource: 'configmaps' | 'secrets' | 'persistentvolumeclaims' | 'persistentvolumes';
+  readonly namespace: string;
+  readonly name: string;
+}
+
+export interface PodNeeds {
+  readonly uid: string;
+  readonly namespace: string;
+  readonly account: string;
+  /** Its claims' volumes, and their Secrets, follow from `needsBehind`. */
+  readonly needs: readonly Need[];
+}
+
+const CONTAINERS = ['containers', 'initContainers', 'ephemeralContainers'] as const;
+const podFields = fields<Pod>([
+  ...['serviceAccountName', 'volumes', 'imagePullSecrets'].map((field) => `spec.${field}`),
+  ...CONTAINERS.flatMap((kind) => [`spec.${kind}.env.valueFrom`, `spec.${kind}.envFrom`]),
+  'status.phase',
+]);
+const specField = fields<PersistentVolume & PersistentVolumeClaim>(['spec']);
+
+/** The fields by which a volume's source names a Secret that kubelet reads. */
+interface SecretUser {
+  readonly secretName?: string;
+  readonly secretNamespace?: string;
+  readonly secretRef?: SecretReference;
+  readonly nodePublishSecretRef?: SecretReference;
+  readonly nodeStageSecretRef?: SecretReference;
+}
+
+interface SecretReference {
+  readonly name?: string;
+  readonly namespace?: string;
+}
+
+export function needsOf(object: RawObject): PodNeeds {
+  const { uid, namespace, name } = object.meta;
+  const { spec, status } = podFields.read(object);
+  const volumes = spec?.volumes ?? [];
+  const containers = CONTAINERS.flatMap((kind): Container[] => spec?.[kind] ?? []);
+  const values = containers.flatMap(({ env = [] }) => env.map(({ valueFrom }) => valueFrom));
+  const sources = containers.flatMap(({ envFrom = [] }) => envFrom);
+  const projected = volumes.flatMap((volume) => volume.projected?.sources ?? []);
+  const named = (resource: Need['resource'], references: ({ name?: string } | undefined)[]): Need[] =>
+    references.flatMap((reference) => (reference?.name ? [{ resource, namespace, name: reference.name }] : []));
+
+  const needs = [
+    ...named('configmaps', [
+      ...[...volumes, ...projected].map((it) => it.configMap),
+      ...values.map((it) => it?.configMapKeyRef),
+      ...sources.map((it) => it.configMapRef),
+    ]),
+    ...named('secrets', [
+      ...projected.map((it) => it.secret),
+      ...values.map((it) => it?.secretKeyRef),
+      ...sources.map((it) => it.secretRef),
+      ...(spec?.imagePullSecrets ?? []),
+    ]),
+    ...volumes.flatMap((volume) => volumeSecrets(volume, namespace)),
+    ...named(
+      'persistentvolumeclaims',
+      volumes.map((it) => ({ name: it.ephemeral ? `${name}-${it.name}` : it.persistentVolumeClaim?.claimName })),
+    ),
+  ];
+  const finished = status?.phase === 'Succeeded' || status?.phase === 'Failed';
+  return { uid, namespace, account: spec?.serviceAccountName || 'default', needs: finished ? [] : needs };
+}
+
+/** What a claim or a volume leads to. */
+export function needsBehind({ resource }: Need, object: RawObject): Need[] {
+  const { spec } = specField.read(object);
+  if (resource === 'persistentvolumes') return volumeSecrets(spec ?? {}, spec?.claimRef?.namespace ?? '');
+  return spec?.volumeName ? [{ resource: 'persistentvolumes', namespace: '', name: spec.volumeName }] : [];
+}
+
+export function nameOfNeed({ resource, namespace, name }: Record<keyof Need, string>): string {
+  return `${resource}/${namespace}/${name}`;
+}
+
+function volumeSecrets(volume: object, namespace: string): Need[] {
+  return Object.values(volume)
+    .flatMap((source: SecretUser | null) => [
+      { name: source?.secretName, namespace: source?.secretNamespace },
+      source?.secretRef,
+      source?.nodePublishSecretRef,
+      source?.nodeStageSecretRef,
+    ])
+    .flatMap((it): Need[] =>
+      it?.name ? [{ resource: 'secrets', namespace: it.namespace || namespace, name: it.name }] : [],
+    );
+}

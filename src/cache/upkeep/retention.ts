@@ -1,0 +1,60 @@
+import { NODE } from '../callers/identity.ts';
+import type { View } from '../views/view.ts';
+import { nameOfNeed } from './needs.ts';
+import { isKubelets } from './node-pods.ts';
+
+const UNUSED_SECONDS = 24 * 3600;
+/** Long enough for a pod to be replaced by one that needs the same. */
+const SECRET_UNUSED_SECONDS = 30;
+export const MAX_VIEWS = 20_000;
+export const MAX_VIEWS_PER_CALLER = 1000;
+/** Evicting a little more than needed keeps it rare. */
+const EVICT_TO = 0.9;
+
+/** What the pods on the node rely on. */
+export interface Reliance {
+  /** By `nameOfNeed`. */
+  readonly objects: ReadonlySet<string>;
+  readonly users: ReadonlySet<string>;
+}
+
+export function isReliedOn(view: View, { objects, users }: Reliance): boolean {
+  const { user, scope } = view.head.subject;
+  return isKubelets(view) ? objects.has(nameOfNeed(scope)) : users.has(user);
+}
+
+/** Without kubelet's pod list nobody knows what a pod needs, so all that one might need stays. */
+export function hasExpired(view: View, reliance: Reliance | undefined, onlineSeconds: number): boolean {
+  const { subject, usedAt, ofPod } = view.head;
+  const forPod = isKubelets(view) ? subject.scope.name !== '' : ofPod;
+  if (reliance ? isReliedOn(view, reliance) : isKubelets(view) || ofPod) return false;
+  const isSecret = forPod && subject.scope.resource === 'secrets' && subject.scope.group === '';
+  return onlineSeconds - usedAt >= (isSecret ? SECRET_UNUSED_SECONDS : UNUSED_SECONDS);
+}
+
+/** The views to give up: those of no pod first, then pods', then the node's, and kubelet's last; the least used first. */
+export function overLimit(views: readonly View[], reliance: Reliance | undefined, maxBytes: number): View[] {
+  const rank = (view: View): number => {
+    const relied = reliance !== undefined && isReliedOn(view, reliance);
+    if (isKubelets(view)) return relied || view.head.subject.scope.name === '' ? 4 : 3;
+    return view.head.subject.owner === NODE.owner ? 2 : Number(relied);
+  };
+  // One that can never fit must not push all others out first.
+  const victims = views.filter(({ storedBytes }) => storedBytes > maxBytes);
+  const rest = views.filter(({ storedBytes }) => storedBytes <= maxBytes).map((view) => ({ view, rank: rank(view) }));
+  let bytes = rest.reduce((sum, { view }) => sum + view.storedBytes, 0);
+  let count = rest.length;
+  if (bytes <= maxBytes && count <= MAX_VIEWS) return victims;
+  rest.sort(
+    (a, b) => a.rank - b.rank || a.view.head.usedAt - b.view.head.usedAt || a.view.head.sequence - b.view.head.sequence,
+  );
+  for (const { view, rank } of rest) {
+    // The node's views go only for what the limit itself demands.
+    const share = rank < 2 ? EVICT_TO : 1;
+    if (bytes <= maxBytes * share && count <= MAX_VIEWS * share) break;
+    victims.push(view);
+    bytes -= view.storedBytes;
+    count--;
+  }
+  return victims;
+}

@@ -1,0 +1,132 @@
+import type { Handler } from '../../kube/handler.ts';
+import type { Log } from '../../telemetry.ts';
+import type { Callers } from '../callers/callers.ts';
+import { NODE } from '../callers/identity.ts';
+import { accountUser } from '../owners.ts';
+import type { RelistPace } from '../recording/relist-pace.ts';
+import type { View } from '../views/view.ts';
+import type { Views } from '../views/views.ts';
+import { type Need, nameOfNeed, needsOf, type PodNeeds } from './needs.ts';
+import type { NodePods } from './node-pods.ts';
+import { type Cached, withNeedsBehind } from './pod-needs.ts';
+import { Refresher } from './refresher.ts';
+import { hasExpired, isReliedOn, MAX_VIEWS, MAX_VIEWS_PER_CALLER, overLimit, type Reliance } from './retention.ts';
+
+/** Each view's copy on disk is checked this often. */
+const VERIFY_SECONDS = 3600;
+
+export interface UpkeepContext {
+  readonly views: Views;
+  readonly pods: NodePods;
+  readonly callers: Callers;
+  readonly pace: RelistPace;
+  readonly recorded: Handler;
+  readonly cached: Cached;
+  readonly maxBytes: number;
+  readonly log: Log;
+}
+
+/** Keeps what the node needs, and lets the rest go. */
+export class Upkeep {
+  evicted = 0;
+
+  readonly #context: UpkeepContext;
+  readonly #refresher: Refresher;
+  #reliance: Reliance | undefined;
+  /** By uid and resourceVersion, as of the pod list's `sequence`. */
+  #pods = { sequence: -1, needs: new Map<string, PodNeeds>() };
+  #unverified: View[] = [];
+  #evictionLogged = Number.NEGATIVE_INFINITY;
+
+  constructor(context: UpkeepContext) {
+    this.#context = context;
+    this.#refresher = new Refresher(context.views, context.recorded);
+  }
+
+  /** The link has been up for this much longer. */
+  async run(seconds: number): Promise<void> {
+    const { views, pace } = this.#context;
+    views.onlineSeconds += seconds;
+    const needs = await this.#survey();
+    const all = views.catalog.all();
+    const sources = new Set(all.map(({ head }) => head.source));
+    for (const view of all) {
+      const pinned = views.memory.pinned.has(view.id);
+      if (pinned || views.watchers(view.id) > 0 || sources.has(view.id)) views.use(view);
+      if (pinned && view.unsaved && view.content && views.saving && pace.start(view.id))
+        views.saveAgain(view, view.content);
+      if (this.#reliance && isReliedOn(view, this.#reliance)) {
+        views.use(view);
+        if (view.head.ofPod || view.head.subject.owner === NODE.owner) continue;
+        view.head.ofPod = true;
+        views.save(view);
+      } else if (hasExpired(view, this.#reliance, views.onlineSeconds)) views.remove(view);
+    }
+    if (needs) await this.#refresher.tend(needs);
+    if (this.#unverified.length === 0 && views.onlineSeconds % VERIFY_SECONDS < seconds) this.#unverified = all;
+    for (const view of this.#unverified.splice(0, Math.ceil((2 * all.length * seconds) / VERIFY_SECONDS))) {
+      if (view.storedBytes > 0) await views.verify(view);
+    }
+  }
+
+  /** Called whenever a view is added or grows. */
+  enforceLimits(grown?: View): void {
+    const { views, maxBytes } = this.#context;
+    const owner = grown?.head.subject.owner ?? NODE.owner;
+    const owned = views.catalog.ownedBy(owner);
+    if (owner !== NODE.owner && owned.size > MAX_VIEWS_PER_CALLER) this.#evict([owned.values().next().value as View]);
+    if (views.storedBytes > maxBytes || views.catalog.size > MAX_VIEWS) {
+      this.#evict(overLimit(views.catalog.all(), this.#reliance, maxBytes));
+    }
+  }
+
+  close(): void {
+    this.#refresher.close();
+  }
+
+  #evict(victims: View[]): void {
+    const { views, pace, log, maxBytes } = this.#context;
+    for (const view of victims) {
+      pace.postpone(view.id);
+      views.evict(view);
+    }
+    this.evicted += victims.length;
+    if (victims.length === 0 || performance.now() - this.#evictionLogged < 3_600_000) return;
+    this.#evictionLogged = performance.now();
+    log.warn(
+      { maxBytes, agent: victims[0]?.head.subject.agent },
+      'the cache is at a limit and evicts views; see --cache-max-size',
+    );
+  }
+
+  /** What the pods on the node need, by `nameOfNeed`. Undefined while kubelet's pod list is unknown. */
+  async #survey(): Promise<Map<string, Need> | undefined> {
+    const { views, pods, callers, cached } = this.#context;
+    const { view } = pods;
+    if (view && !view.head.behind && view.head.sequence !== this.#pods.sequence) {
+      const objects = (await views.content(view))?.entries().map(([, pod]) => pod) ?? [];
+      const needs = new Map<string, PodNeeds>();
+      for (const pod of objects) {
+        const key = `${pod.meta.uid} ${pod.meta.resourceVersion}`;
+        needs.set(key, this.#pods.needs.get(key) ?? needsOf(pod));
+      }
+      this.#pods = { sequence: view.head.sequence, needs };
+    }
+    if (!view || view.head.behind) {
+      this.#reliance = undefined;
+      return undefined;
+    }
+    const here = [...this.#pods.needs.values()];
+    const needs = await withNeedsBehind(
+      here.flatMap((pod) => pod.needs),
+      cached,
+    );
+    const named = new Map(needs.map((need) => [nameOfNeed(need), need]));
+    this.#reliance = {
+      objects: new Set(named.keys()),
+      users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
+    };
+    callers.keepPods(new Set(here.map(({ uid }) => uid)));
+    return named;
+  }
+}

@@ -1,0 +1,50 @@
+import type { Question, Resource } from '../../kube/request.ts';
+import { implies, type Selectors } from '../../kube/selectors.ts';
+
+/** Which objects a read asks for. A part that does not narrow it is "". */
+export interface Scope extends Resource, Selectors {
+  readonly namespace: string;
+  readonly name: string;
+}
+
+const NO_RESOURCE = { group: '', version: '', resource: '', namespace: '', name: '' };
+/** How kubelet asks for each ConfigMap and Secret. */
+const BY_NAME = /^metadata\.name==?([^,=\\]+)$/;
+
+export function scopeOf({ verb, target, options }: Question): Scope {
+  const { group, version, resource, namespace, name } = target ?? NO_RESOURCE;
+  const { labelSelector, fieldSelector } = verb === 'get' ? { labelSelector: '', fieldSelector: '' } : options;
+  const selected = name === '' ? BY_NAME.exec(fieldSelector)?.[1] : undefined;
+  return {
+    group,
+    version,
+    resource,
+    namespace,
+    name: selected ?? name,
+    labelSelector,
+    fieldSelector: selected ? '' : fieldSelector,
+  };
+}
+
+/** Whether it is certain that `wide` holds every object that `narrow` asks for. Both are of one resource. */
+export function covers(wide: Scope, narrow: Scope): boolean {
+  if (wide.namespace !== '' && wide.namespace !== narrow.namespace) return false;
+  if (wide.name !== '' && wide.name !== narrow.name) return false;
+  const labels = wide.labelSelector === '' || wide.labelSelector === narrow.labelSelector;
+  if (labels && (wide.fieldSelector === '' || wide.fieldSelector === narrow.fieldSelector)) return true;
+  const terms = [
+    narrow.fieldSelector,
+    term('metadata.namespace', narrow.namespace),
+    term('metadata.name', narrow.name),
+  ];
+  return implies({ labelSelector: narrow.labelSelector, fieldSelector: terms.filter(Boolean).join(',') }, wide);
+}
+
+/** An object's key in etcd, below its resource. The server lists in this order. */
+export function keyOf({ namespace, name }: { readonly namespace: string; readonly name: string }): string {
+  return namespace === '' ? name : `${namespace}/${name}`;
+}
+
+function term(field: string, value: string): string {
+  return value && `${field}=${value.replace(/[\\,=]/g, '\\$&')}`;
+}

@@ -1,0 +1,71 @@
+import { type ApiRequest, header } from '../../kube/handler.ts';
+import { splitUrl, withQuery } from '../../kube/request.ts';
+import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
+import type { Scope } from './scope.ts';
+
+/** The caller and agent that asked. */
+export interface Owner {
+  readonly owner: string;
+  readonly user: string;
+  readonly agent: string;
+}
+
+/** Whole objects, their metadata, or bytes that answer only the very same request: a Table, YAML, discovery. */
+export type Form = 'objects' | 'metadata' | 'document';
+
+/** Whose view it is, and of what. */
+export interface Subject extends Owner {
+  /** A watch extends the view of its list. */
+  readonly verb: 'get' | 'list';
+  readonly scope: Scope;
+  readonly form: Form;
+  /** A document has none. */
+  readonly encoding?: Encoding;
+  /** A document's URL and Accept. */
+  readonly request?: string;
+}
+
+export function subjectOf(
+  { owner, user, agent }: Owner,
+  request: ApiRequest,
+  scope: Scope,
+  form: Form,
+  encoding?: Encoding,
+): Subject {
+  const verb = request.verb === 'list' || request.verb === 'watch' ? 'list' : 'get';
+  if (form !== 'document') return { owner, user, agent, verb, scope, form, encoding };
+  const { url } = withQuery(request, { timeout: undefined, timeoutSeconds: undefined });
+  return { owner, user, agent, verb, scope, form, request: `${url} ${header(request.headers, 'accept')}` };
+}
+
+export function idOf({ owner, agent, verb, scope, form, encoding, request }: Subject): string {
+  const { group, version, resource, namespace, name, labelSelector, fieldSelector } = scope;
+  const question = [verb, group, version, resource, namespace, name, labelSelector, fieldSelector];
+  return JSON.stringify([owner, agent, ...question, form, request ?? encoding]);
+}
+
+export function acceptedBy(request: ApiRequest): MediaRange[] {
+  return parseAccept(header(request.headers, 'accept'));
+}
+
+export function formOf(request: ApiRequest, range: MediaRange | undefined): Form {
+  if (!range?.encoding || request.target?.subresource !== '') return 'document';
+  if (range.as === '') return 'objects';
+  return range.as === `PartialObjectMetadata${request.verb === 'list' ? 'List' : ''}` && /v=v1\b/.test(range.text)
+    ? 'metadata'
+    : 'document';
+}
+
+const DESCRIPTIONS =
+  /^\/(version|apis?(\/[^/]+){0,2}|openapi\/.+|\.well-known\/openid-configuration|openid\/v1\/jwks)\/?$/;
+/** What a view's description holds is in memory, and a client chooses it. */
+const MAX_REQUEST_LENGTH = 2048;
+
+/** Reads of state. Logs, health checks and whatever lies behind `proxy` are about the moment. */
+export function isKeptRead(request: ApiRequest): boolean {
+  const { verb, target, url } = request;
+  if (verb !== 'get' && verb !== 'list' && verb !== 'watch') return false;
+  if (url.length + request.agent.length + header(request.headers, 'accept').length > MAX_REQUEST_LENGTH) return false;
+  if (!target) return DESCRIPTIONS.test(splitUrl(url)[0]);
+  return target.subresource === '' || target.subresource === 'status' || target.subresource === 'scale';
+}

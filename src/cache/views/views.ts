@@ -1,0 +1,297 @@
+import { compareVersions } from '../../kube/resource-version.ts';
+import type { Log } from '../../telemetry.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
+import type { WatchEvent } from '../../wire/watch.ts';
+import type { Change, Entry } from '../store/entries.ts';
+import type { StoredView } from '../store/protocol.ts';
+import type { Store } from '../store/store.ts';
+import { Catalog, join, leave } from './catalog.ts';
+import { Content, detached } from './content.ts';
+import { Memory } from './memory.ts';
+import { keyOf } from './scope.ts';
+import { idOf, type Subject } from './subject.ts';
+import { type Description, replay, type View, type ViewHead } from './view.ts';
+
+/** A use is saved only once it is this much later than the last, so that reading does not wear the disk. */
+const USE_SAVED_EVERY_SECONDS = 3600;
+
+/** A list on its way into a view. Nothing changes before `commit`. */
+export interface Listing {
+  add(object: RawObject): void;
+  addBody(body: Buffer): void;
+  commit(description: Description): void;
+  discard(): void;
+}
+
+export interface ViewHooks {
+  /** The view or its size on disk is new. */
+  grown?(view: View): void;
+  /** Objects may have left it. */
+  shrunk?(view: View): void;
+}
+
+/** All views, and the only ways in which they change. Each change goes to the store, and to memory if it is there. */
+export class Views {
+  readonly catalog = new Catalog();
+  readonly memory = new Memory();
+  hooks: ViewHooks = {};
+  /** The sequence of the last confirmation. */
+  sequence = 0;
+  /** Stands still while the link is down, so that nothing ages in an outage. */
+  onlineSeconds = 0;
+  storedBytes = 0;
+  /** How often a view was lost to the disk. */
+  losses = 0;
+
+  readonly #store: Store;
+  readonly #log: Log;
+  readonly #watchers = new Map<string, Set<() => void>>();
+  readonly #savedUse = new WeakMap<View, number>();
+
+  constructor(store: Store, log: Log) {
+    this.#store = store;
+    this.#log = log;
+  }
+
+  /** Whether what is recorded now would reach the disk. */
+  get saving(): boolean {
+    return this.#store.problem === undefined;
+  }
+
+  open(canRefill: () => boolean): Promise<void> {
+    return this.#store.open({
+      canRefill,
+      found: (views, first) => this.#found(views, first),
+      lost: (id) => this.#lose(this.catalog.get(id)),
+      stored: (id, bytes): void => {
+        const view = this.catalog.get(id);
+        if (!view || view.unsaved) return;
+        this.#resize(view, bytes);
+        this.hooks.grown?.(view);
+      },
+    });
+  }
+
+  /** `askedAt` is the `sequence` when the request left. */
+  listing(subject: Subject, askedAt: number): Listing {
+    const id = idOf(subject);
+    const staging = this.#store.stage(id);
+    const content = this.memory.pinned.has(id) ? new Content() : undefined;
+    return {
+      add: (object): void => {
+        const key = keyOf(object.meta);
+        staging.add({ change: 'LISTED', key, bytes: object.listItem() });
+        content?.put(key, object);
+      },
+      addBody: (bytes): void => staging.add({ change: 'LISTED', key: '', bytes }),
+      discard: staging.discard,
+      commit: (description): void => {
+        const old = this.catalog.get(id);
+        // Otherwise the server wins, even with a lower version: etcd may have been restored.
+        if (old && old.head.sequence > askedAt && isAhead(old.head, description)) {
+          staging.discard();
+          return;
+        }
+        const head = { ...description, subject, sequence: 0, confirmedAt: 0, usedAt: 0, ofPod: old?.head.ofPod };
+        const view = old ?? { id, head, storedBytes: 0 };
+        if (!old) this.catalog.add(view);
+        this.memory.release(view);
+        Object.assign(view, { head, content, unsaved: false });
+        if (content) content.historyFrom = description.resourceVersion;
+        this.confirm(view);
+        staging.replace(head);
+        this.hooks.grown?.(view);
+        this.hooks.shrunk?.(view);
+        this.#alert(id);
+      },
+    };
+  }
+
+  /** Takes the events of a watch that stood at `from`. False where they do not continue from the view. */
+  extend(id: string, from: string, events: readonly WatchEvent[]): boolean {
+    const view = this.catalog.get(id);
+    if (!view || view.head.behind || view.head.source) return false;
+    const { head } = view;
+    const lead = compareVersions(head.resourceVersion, from);
+    if (lead < 0) return false;
+    // Objects that expire together share a version, so a watch that leads the view skips nothing.
+    const fresh = events.filter(
+      ({ object }) => compareVersions(object.meta.resourceVersion, head.resourceVersion) >= (lead && 1),
+    );
+    const last = fresh.at(-1);
+    if (!last) return true;
+    const changes = fresh.filter(({ type }) => type !== 'BOOKMARK');
+    const entries = changes.map(
+      ({ type, object }): Entry => ({ change: type as Change, key: keyOf(object.meta), bytes: object.listItem() }),
+    );
+    head.resourceVersion = last.object.meta.resourceVersion;
+    this.confirm(view);
+    // Every watch gets a bookmark each minute. Saving them all would never let the disk rest.
+    if (entries.length > 0 || !head.drifting) {
+      head.drifting = last.type === 'BOOKMARK' || head.drifting;
+      this.save(view, entries);
+    }
+    view.loading?.missed.push(...changes);
+    if (view.content) {
+      view.content.trimHistory();
+      for (const [i, { key, bytes }] of entries.entries())
+        view.content.apply(key, detached(changes[i] as WatchEvent, bytes));
+      view.content.bookmarks += fresh.length - changes.length;
+      view.content.announce();
+    }
+    if (changes.some(({ type }) => type === 'DELETED')) this.hooks.shrunk?.(view);
+    return true;
+  }
+
+  /** The server has just said that the view is right. */
+  confirm(view: View): void {
+    view.head.sequence = ++this.sequence;
+    view.head.confirmedAt = Date.now();
+    this.use(view);
+  }
+
+  use(view: View): void {
+    const saved = this.#savedUse.get(view) ?? view.head.usedAt;
+    view.head.usedAt = this.onlineSeconds;
+    this.catalog.used(view);
+    if (this.onlineSeconds - saved < USE_SAVED_EVERY_SECONDS) this.#savedUse.set(view, saved);
+    else if (view.storedBytes > 0) this.save(view);
+  }
+
+  save(view: View, events?: Entry[]): void {
+    this.#savedUse.set(view, view.head.usedAt);
+    if (!view.unsaved) this.#store.update(view.id, view.head, events);
+  }
+
+  /** Writes a view that the disk lost from memory again. */
+  saveAgain(view: View, content: Content): void {
+    const staging = this.#store.stage(view.id);
+    for (const [key, object] of content.entries()) staging.add({ change: 'LISTED', key, bytes: object.listItem() });
+    view.unsaved = false;
+    staging.replace({ ...view.head });
+  }
+
+  fallBehind(view: View): void {
+    if (view.head.behind) return;
+    view.head.behind = true;
+    this.memory.release(view);
+    this.save(view);
+  }
+
+  /** Saves the positions that bookmarks have moved, ahead of a stop or an outage. */
+  settle(): void {
+    for (const view of this.catalog.all()) {
+      if (!view.head.drifting) continue;
+      view.head.drifting = false;
+      this.save(view);
+    }
+  }
+
+  /** A shared view goes on serving its readers from memory. */
+  evict(view: View): void {
+    if (this.memory.pinned.has(view.id)) this.#unsave(view);
+    else this.remove(view);
+  }
+
+  remove(view: View): void {
+    this.#store.remove(view.id);
+    this.#resize(view, 0);
+    this.catalog.delete(view);
+    this.memory.release(view);
+    view.head.behind = true;
+    this.#alert(view.id);
+  }
+
+  /** Its objects, in step with its head until the caller next waits. Undefined where they cannot be had. */
+  async content(view: View): Promise<Content | undefined> {
+    while (!view.content && !view.head.behind) {
+      if (view.unsaved) this.fallBehind(view);
+      else await (view.loading ?? this.#load(view)).done;
+    }
+    if (view.content) this.memory.read(view);
+    return view.content;
+  }
+
+  /** Checks the view's copy on disk, so that damage is mended before an outage finds it. */
+  async verify(view: View): Promise<void> {
+    const { head } = view;
+    await this.#store.verify(view.id).catch((error) => view.head === head && this.#lose(view, error));
+  }
+
+  /** Counts a watch that feeds the view. `alert` is called when something else changes it. */
+  watch(id: string, alert: () => void): () => void {
+    join(this.#watchers, id, alert);
+    return (): void => leave(this.#watchers, id, alert);
+  }
+
+  watchers(id: string): number {
+    return this.#watchers.get(id)?.size ?? 0;
+  }
+
+  #load(view: View): NonNullable<View['loading']> {
+    const missed: WatchEvent[] = [];
+    const current = (): boolean => view.loading?.missed === missed;
+    const done = this.#store.read(view.id).then(
+      (log) => {
+        if (!current()) return;
+        const content = replay(view.head, log);
+        for (const event of missed) content.apply(keyOf(event.object.meta), detached(event, event.object.listItem()));
+        // Beside a running hub the file moves on.
+        if (compareVersions(log.head.resourceVersion, view.head.resourceVersion) > 0) view.head = log.head as ViewHead;
+        Object.assign(view, { content, loading: undefined });
+      },
+      (error) => (current() ? this.#lose(view, error) : undefined),
+    );
+    view.loading = { done, missed };
+    return view.loading;
+  }
+
+  #lose(view: View | undefined, error?: Error): void {
+    if (!view || view.unsaved) return;
+    const { agent, scope } = view.head.subject;
+    if (error)
+      this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is unreadable');
+    this.losses++;
+    this.#unsave(view);
+    if (!view.content || !this.memory.pinned.has(view.id)) this.fallBehind(view);
+    this.#alert(view.id);
+  }
+
+  #unsave(view: View): void {
+    this.#store.remove(view.id);
+    this.#resize(view, 0);
+    view.unsaved = true;
+  }
+
+  #found(stored: StoredView[], first: boolean): void {
+    const missing = new Set(this.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
+    for (const { id, head, storedBytes } of stored) {
+      const known = this.catalog.get(id);
+      if (known) missing.delete(known);
+      else if (first) {
+        const view: View = { id, head: head as ViewHead, storedBytes: 0 };
+        this.catalog.add(view);
+        this.#resize(view, storedBytes);
+        this.sequence = Math.max(this.sequence, view.head.sequence);
+        this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
+      }
+    }
+    for (const view of missing) {
+      if (this.memory.pinned.has(view.id)) this.#lose(view);
+      else this.remove(view);
+    }
+  }
+
+  #resize(view: View, bytes: number): void {
+    this.storedBytes += bytes - view.storedBytes;
+    view.storedBytes = bytes;
+  }
+
+  #alert(id: string): void {
+    for (const alert of this.#watchers.get(id) ?? []) alert();
+  }
+}
+
+function isAhead(head: ViewHead, { resourceVersion }: Description): boolean {
+  return !head.behind && resourceVersion !== '' && compareVersions(head.resourceVersion, resourceVersion) >= 0;
+}
