@@ -1,0 +1,23 @@
+import type { Filter } from '../src/filtering/api.ts';
+import { discardCloudService } from './discardcloudservice.ts';
+import { forwardKubeSvcTraffic } from './forwardkubesvctraffic.ts';
+import { inClusterConfig } from './inclusterconfig.ts';
+import { localEndpoints } from './localendpoints.ts';
+import { masterService } from './masterservice.ts';
+import { nodePortIsolation } from './nodeportisolation.ts';
+import { rootCa } from './rootca.ts';
+import { serviceEnv } from './serviceenv.ts';
+import { serviceTopology } from './servicetopology.ts';
+
+/** The one order. Being listed here is what registers a filter, so none can be without a place. */
+export const builtInFilters: readonly Filter[] = [
+  serviceTopology,
+  masterService,
+  discardCloudService,
+  inClusterConfig,
+  nodePortIsolation,
+  forwardKubeSvcTraffic,
+  serviceEnv,
+  rootCa,
+  localEndpoints,
+];

@@ -1,0 +1,117 @@
+import { type Fields, fields, mayHave } from '../wire/fields.ts';
+import { isPlain } from '../wire/plain.ts';
+import type { RawObject } from '../wire/raw-object.ts';
+import { WatchEvent } from '../wire/watch.ts';
+import { type Context, type Filter, hidden, type InputName, unchanged } from './api.ts';
+
+export type Result = 'unchanged' | 'changed' | 'hidden' | 'failed';
+
+/** Hears what a filter made of each object that it decoded for a client. */
+export type Witness = (filter: Filter, object: RawObject, result: Result, error?: unknown) => void;
+
+interface Step {
+  readonly filter: Filter;
+  readonly fields: Fields<unknown>;
+  concerns(object: RawObject): boolean;
+}
+
+/** Users' filters may change the object that they get, so the state before is parsed anew. */
+const wholeJson: Fields<unknown> = {
+  read: (object) => JSON.parse(object.standalone().toString()),
+  write: (object, _before, after) =>
+    fields(['']).write(object, wholeJson.read(object), JSON.parse(JSON.stringify(after))),
+};
+
+/** Some filters, for one resource, with their inputs as they were at one moment. It never changes its mind. */
+export class Chain {
+  /** Chains with the same fingerprint give the same output. */
+  readonly fingerprint: string;
+  readonly needsJson: boolean;
+  /** The open watches that use it. */
+  readers = 0;
+  readonly #steps: readonly Step[];
+  readonly #context: Context<InputName>;
+  readonly #witness: Witness;
+  readonly #filtered = new WeakMap<WatchEvent, WatchEvent>();
+
+  constructor(filters: readonly Filter[], context: Context<InputName>, fingerprint: string, witness: Witness) {
+    this.fingerprint = fingerprint;
+    this.needsJson = needsJson(filters);
+    this.#steps = filters.flatMap((filter) => stepOf(filter, context) ?? []);
+    this.#context = context;
+    this.#witness = witness;
+  }
+
+  /** It changes nothing, so bodies need not be looked at. */
+  get idle(): boolean {
+    return this.#steps.length === 0;
+  }
+
+  /** The same instance where nothing changed; undefined where the object is hidden. */
+  apply(original: RawObject, witness = this.#witness): RawObject | undefined {
+    let object = original;
+    for (const { filter, fields, concerns } of this.#steps) {
+      try {
+        if (!concerns(object) || !isWhole(object)) continue;
+        const before = fields.read(object);
+        const after = filter.rewrite(before, this.#context);
+        if (after === hidden) {
+          witness(filter, object, 'hidden');
+          return undefined;
+        }
+        const next = after === unchanged ? object : fields.write(object, before, checked(after));
+        witness(filter, object, next === object ? 'unchanged' : 'changed');
+        object = next;
+      } catch (error) {
+        witness(filter, object, 'failed', error);
+      }
+    }
+    return object;
+  }
+
+  /** A hidden object's event becomes DELETED. Readers of a shared view get the same events, and share the work. */
+  applyToEvent(event: WatchEvent): WatchEvent {
+    const known = this.readers > 1 ? this.#filtered.get(event) : undefined;
+    if (known) return known;
+    const object = this.apply(event.object);
+    const result =
+      object === event.object ? event : new WatchEvent(object ? event.type : 'DELETED', object ?? event.object);
+    if (this.readers > 1) this.#filtered.set(event, result);
+    return result;
+  }
+}
+
+export function needsJson(filters: readonly Filter[]): boolean {
+  return filters.some((filter) => !filter.fields);
+}
+
+/** Undefined for a filter that has nothing to do under these inputs. */
+function stepOf(filter: Filter, context: Context<InputName>): Step | undefined {
+  const { onlyIfContains, onlyIf, orSets } = filter;
+  const texts = typeof onlyIfContains === 'function' ? onlyIfContains(context) : onlyIfContains;
+  if (texts?.length === 0) return undefined;
+  const needles = texts?.map((text) => Buffer.from(text));
+  const sets = orSets && mayHave(orSets);
+  const paths = filter.fields?.[context.resource];
+  return {
+    filter,
+    fields: paths ? fields(paths) : wholeJson,
+    concerns: (object) =>
+      (!needles || needles.some((needle) => object.bytes.includes(needle)) || sets?.(object) === true) &&
+      (!onlyIf || onlyIf(object, context)),
+  };
+}
+
+/** Tables, metadata-only objects and Status come from the same URLs as the objects themselves. */
+function isWhole({ type }: RawObject): boolean {
+  return !type.apiVersion.startsWith('meta.k8s.io/') && !(type.kind === 'Status' && type.apiVersion === 'v1');
+}
+
+function checked(outcome: unknown): unknown {
+  if (outcome instanceof Promise) {
+    outcome.catch(() => {});
+    throw new TypeError('rewrite must not be async');
+  }
+  if (!isPlain(outcome)) throw new TypeError('rewrite must return an object, unchanged or hidden');
+  return outcome;
+}

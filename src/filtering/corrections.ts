@@ -1,0 +1,82 @@
+import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
+import { parseQuestion, pathOf, type Target } from '../kube/request.ts';
+import { compareVersions } from '../kube/resource-version.ts';
+import { StatusError } from '../kube/status.ts';
+import { contentTypeOf, type Encoding, parseAccept } from '../wire/encoding.ts';
+import { bufferResponse, frameList } from '../wire/framing.ts';
+import type { RawObject } from '../wire/raw-object.ts';
+import { WatchEvent } from '../wire/watch.ts';
+import type { Chain } from './chain.ts';
+import type { Lane } from './filtered-watch.ts';
+import type { Past } from './history.ts';
+
+export interface OpenWatch {
+  readonly request: ApiRequest;
+  readonly encoding: Encoding;
+  readonly position: string;
+}
+
+/** An event as if the server had sent it, and what the chain makes of it. */
+export interface Correction {
+  readonly original: WatchEvent;
+  readonly filtered: WatchEvent;
+}
+
+const unseen = (): void => {};
+
+/** Reads a watch's objects again, as its own caller, and finds those that `chain` treats unlike any of `pasts`. */
+export async function findCorrections(
+  next: Handler,
+  lane: Lane,
+  watch: OpenWatch,
+  pasts: readonly Past[],
+  chain: Chain,
+): Promise<Correction[]> {
+  const { resource, ledger } = lane;
+  if (parseAccept(header(watch.request.headers, 'accept'))[0]?.as) return [];
+  const response = await next(listOf(watch));
+  const list = frameList(response);
+  if (!list) {
+    await bufferResponse(response);
+    throw new StatusError(response.status, '', `listing ${resource} again gave HTTP ${response.status}`);
+  }
+
+  const corrections: Correction[] = [];
+  function consider(item: RawObject): void {
+    // The watch is about to deliver a newer one itself.
+    if (compareVersions(item.meta.resourceVersion, watch.position) > 0) return;
+    const now = chain.apply(item);
+    const before = pasts.flatMap((past) => (past ? [past.apply(item, unseen)] : []));
+    const unknown = before.length < pasts.length;
+    if (before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return;
+    const version = ledger.spell(watch.position, resource, item, chain.fingerprint);
+    const neverSeen = !unknown && before.every((then) => then === undefined);
+    const original = new WatchEvent(neverSeen ? 'ADDED' : 'MODIFIED', item);
+    const filtered = new WatchEvent(now ? original.type : 'DELETED', (now ?? item).withResourceVersion(version));
+    corrections.push({ original, filtered });
+  }
+  const head = await list.body.read((batch) => batch.forEach(consider));
+  lane.history()?.listed(head.resourceVersion);
+  return corrections;
+}
+
+function sameOutput(a: RawObject | undefined, b: RawObject | undefined): boolean {
+  return a === b || (a !== undefined && b !== undefined && a.bytes.equals(b.bytes));
+}
+
+function listOf({ request, encoding, position }: OpenWatch): ApiRequest {
+  const target = request.target as Target;
+  const { labelSelector, fieldSelector } = request.options;
+  const query = Object.entries({
+    labelSelector,
+    fieldSelector: fieldSelector || (target.name && `metadata.name=${target.name}`),
+    resourceVersion: position,
+    resourceVersionMatch: 'NotOlderThan',
+  }).filter(([, value]) => value !== '');
+  return {
+    ...request,
+    ...parseQuestion('GET', `${pathOf({ ...target, name: '' })}?${new URLSearchParams(query)}`),
+    headers: { ...request.headers, accept: contentTypeOf(encoding), 'accept-encoding': 'gzip' },
+    waitForLink: false,
+  };
+}

@@ -1,0 +1,9 @@
+import { createHash } from 'node:crypto';
+
+/** The same for equal values, also in another process. The order within a Map or Set does not count. */
+export function fingerprintOf(value: unknown): string {
+  const text = JSON.stringify([value], (_key, part: unknown) =>
+    part instanceof Map || part instanceof Set ? [...part].map((entry) => JSON.stringify(entry)).sort() : part,
+  );
+  return createHash('sha256').update(text).digest('base64url').slice(0, 16);
+}

@@ -1,0 +1,79 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { Handler } from '../kube/handler.ts';
+import type { ConfigMap } from '../kube/objects.ts';
+import { agentOf, pathOf } from '../kube/request.ts';
+import { fields } from '../wire/fields.ts';
+import type { Memory } from './history.ts';
+import { mirror } from './mirror.ts';
+import { findFilter, type Selected, unknownFilter } from './selection.ts';
+
+export const CONFIG_MAP = 'yurt-hub-cfg';
+
+type Data = Readonly<Record<string, string>>;
+
+export interface LiveSettings {
+  readonly selection: readonly Selected[];
+  readonly cacheAgents: readonly string[];
+  /** One line for each entry that was left out. */
+  readonly mistakes: readonly string[];
+}
+
+export interface LiveSettingsOptions {
+  readonly next: Handler;
+  readonly memory: Memory;
+  readonly namespace: string;
+  readonly selection: readonly Selected[];
+  readonly signal: AbortSignal;
+  apply(settings: LiveSettings): void;
+  /** With no error, it is well again. */
+  trouble(error?: Error): void;
+}
+
+const AGENT = /^(\*|[\w.+-]+( [\w.+-]+)*)$/;
+const MAX_AGENTS = 100;
+const dataFields = fields<ConfigMap>(['data']);
+
+/** Applies the ConfigMap as it was last seen, at once, so that no answer precedes it; then each edit. */
+export function followLiveSettings(options: LiveSettingsOptions): void {
+  const { next, memory, namespace, selection, signal, apply, trouble } = options;
+  const saved = memory.table<Data>('live-settings');
+  apply(readLiveSettings(saved.get(namespace) ?? {}, selection));
+  const path = pathOf({ group: '', version: 'v1', resource: 'configmaps', namespace });
+  mirror<Data>(next, {
+    url: `${path}?${new URLSearchParams({ fieldSelector: `metadata.name=${CONFIG_MAP}` })}`,
+    signal,
+    project: (configMap) => ({ ...dataFields.read(configMap).data }),
+    changed(kept): void {
+      trouble();
+      const [data = {}] = kept.values();
+      if (isDeepStrictEqual(data, saved.get(namespace) ?? {})) return;
+      saved.set(namespace, data);
+      apply(readLiveSettings(data, selection));
+    },
+    failed: trouble,
+  });
+}
+
+/** The cluster may add agents, and nothing else: which filters exist and run is the node's own business. */
+export function readLiveSettings(data: Data, selection: readonly Selected[]): LiveSettings {
+  const filters = selection.map(({ filter }) => filter);
+  const mistakes: string[] = [];
+  const entries = Object.entries(data).flatMap(([key, text]) => {
+    const filter = findFilter(filters, key);
+    if (!filter && key.toLowerCase() !== 'cache_agents') {
+      mistakes.push(unknownFilter(filters, key));
+      return [];
+    }
+    const names = text.split(/[,\n]/).map(agentOf).filter(Boolean);
+    const bad = names.find((name) => !AGENT.test(name));
+    if (bad) mistakes.push(`${key}: ${JSON.stringify(bad.slice(0, 80))} is not an agent's name`);
+    if (names.length > MAX_AGENTS) mistakes.push(`${key}: only the first ${MAX_AGENTS} agents apply`);
+    return [{ filter, agents: names.slice(0, MAX_AGENTS).filter((name) => AGENT.test(name)) }];
+  });
+  const agentsOf = (filter: unknown): string[] => entries.flatMap((e) => (e.filter === filter ? e.agents : []));
+  return {
+    selection: selection.map((it) => ({ ...it, agents: [...new Set([...it.agents, ...agentsOf(it.filter)])] })),
+    cacheAgents: agentsOf(undefined),
+    mistakes,
+  };
+}

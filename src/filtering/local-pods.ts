@@ -1,0 +1,145 @@
+import { isDeepStrictEqual } from 'node:util';
+import { readBody } from '../kube/body.ts';
+import { type ApiRequest, type ApiResponse, type Handler, header, type Link } from '../kube/handler.ts';
+import { keyOf, type Pod, type PodStatus } from '../kube/objects.ts';
+import { formatOf } from '../wire/encoding.ts';
+import { fields } from '../wire/fields.ts';
+import { bufferResponse } from '../wire/framing.ts';
+import { readObject } from '../wire/raw-object.ts';
+import type { LocalPod } from './api.ts';
+import type { Memory } from './history.ts';
+
+/** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
+type StatusPatch = PodStatus & { '$setElementOrder/podIPs'?: PodStatus['podIPs'] };
+
+const MAX_PODS = 1024;
+const MAX_PATCH_BYTES = 3 << 20;
+/** kubelet patches right after it has read the pod. When it does not, it agrees with what it read. */
+const PATCH_WITHIN_MS = 2000;
+/** After the link's return: how long the cluster's verdict on the outage may take to arrive. */
+const VERDICT_WITHIN_MS = 60_000;
+/** Agreement has to last, for the history of the outage may pass through states that agree by chance. */
+const AGREED_FOR_MS = 5000;
+/** The end of a dispute goes unseen when no client watches that EndpointSlice any more. */
+const DISPUTED_FOR_MS = 3_600_000;
+
+const statusFields = fields<Pod>(['metadata.uid', 'status.podIP', 'status.podIPs', 'status.conditions']);
+
+/** Listens to what kubelet says about its pods, and publishes that while the cluster may be wrong about them. */
+export class LocalPods {
+  readonly close: () => void;
+  readonly #said: Map<string, LocalPod>;
+  readonly #flags: Map<string, boolean>;
+  readonly #link: Link;
+  readonly #publish: (pods: ReadonlyMap<string, LocalPod>) => void;
+  readonly #justRead = new Map<string, { pod: LocalPod; timer: NodeJS.Timeout }>();
+  /** The EndpointSlices that needed correcting when they last passed. */
+  readonly #disputed = new Set<string>();
+  #release: NodeJS.Timeout | undefined;
+
+  constructor(memory: Memory, link: Link, publish: (pods: ReadonlyMap<string, LocalPod>) => void) {
+    this.#said = memory.table('local-pods');
+    this.#flags = memory.table('filter-flags');
+    this.#link = link;
+    this.#publish = publish;
+    const stop = link.onChange(() => this.#hold());
+    this.close = (): void => {
+      stop();
+      clearTimeout(this.#release);
+      for (const { timer } of this.#justRead.values()) clearTimeout(timer);
+    };
+    if (!link.online || this.#holding) this.#hold();
+  }
+
+  get #holding(): boolean {
+    return this.#flags.has('holding');
+  }
+
+  /** For a request about pods. Only the node's own word counts: a User-Agent alone must not steer traffic. */
+  overhear(request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const { verb, target, caller, agent, impersonating } = request;
+    if (caller.kind !== 'node' || agent !== 'kubelet' || impersonating) return next(request);
+    if (verb === 'get' && target?.subresource === '') return this.#onGet(keyOf(target), request, next);
+    if (verb === 'patch' && target?.subresource === 'status') return this.#onPatch(keyOf(target), request, next);
+    if (verb === 'delete') this.#remember(keyOf(target), undefined);
+    return next(request);
+  }
+
+  /** An EndpointSlice has passed, and did or did not need correcting. */
+  noticed(slice: string, corrected: boolean): void {
+    if (!this.#holding || corrected === this.#disputed.has(slice)) return;
+    if (corrected) this.#disputed.add(slice);
+    else this.#disputed.delete(slice);
+    this.#releaseAfter(AGREED_FOR_MS);
+  }
+
+  async #onGet(key: string, request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const response = await next(request);
+    const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
+    if (response.status === 404) this.#remember(key, undefined);
+    if (response.status !== 200 || !encoding) return response;
+    const whole = await bufferResponse(response);
+    const object = readObject(encoding, whole.body);
+    if (object.type.kind !== 'Pod') return whole;
+    const pod = merge({ ips: [], ready: false }, statusFields.read(object));
+    clearTimeout(this.#justRead.get(key)?.timer);
+    this.#justRead.set(key, { pod, timer: setTimeout(() => this.#remember(key, pod), PATCH_WITHIN_MS) });
+    return whole;
+  }
+
+  /** The patch holds only what differs from the pod that kubelet has just read. */
+  async #onPatch(key: string, request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const body = await readBody(request.body, MAX_PATCH_BYTES);
+    try {
+      this.#remember(
+        key,
+        merge(this.#justRead.get(key)?.pod ?? this.#said.get(key) ?? {}, JSON.parse(body.toString())),
+      );
+    } catch {
+      // A malformed patch is the server's to refuse.
+    }
+    return next({ ...request, body });
+  }
+
+  #remember(key: string, pod: LocalPod | undefined): void {
+    clearTimeout(this.#justRead.get(key)?.timer);
+    this.#justRead.delete(key);
+    if (isDeepStrictEqual(this.#said.get(key), pod)) return;
+    this.#said.delete(key);
+    if (pod) this.#said.set(key, pod);
+    if (this.#said.size > MAX_PODS) {
+      // The server deletes finished pods without kubelet, so those are what piles up.
+      const all = [...this.#said];
+      this.#said.delete((all.find(([, { ready }]) => !ready) ?? all[0])?.[0] as string);
+    }
+    if (this.#holding) this.#publish(new Map(this.#said));
+  }
+
+  #hold(): void {
+    if (this.#link.online && !this.#holding) return;
+    if (!this.#holding) this.#flags.set('holding', true);
+    this.#publish(new Map(this.#said));
+    this.#releaseAfter(VERDICT_WITHIN_MS);
+  }
+
+  #releaseAfter(undisputedMs: number): void {
+    clearTimeout(this.#release);
+    if (!this.#link.online) return;
+    const release = (): void => {
+      this.#flags.delete('holding');
+      this.#disputed.clear();
+      this.#publish(new Map());
+    };
+    this.#release = setTimeout(release, this.#disputed.size > 0 ? DISPUTED_FOR_MS : undisputedMs);
+  }
+}
+
+function merge(known: LocalPod, { metadata, status = {} }: Pod & { status?: StatusPatch }): LocalPod {
+  const uid = metadata?.uid ?? known.uid;
+  const base = known.uid === undefined || known.uid === uid ? known : {};
+  const listed = status['$setElementOrder/podIPs'] ?? status.podIPs?.filter((entry) => !('$patch' in entry));
+  const ips = listed?.map(({ ip }) => ip as string) ?? (status.podIP ? [status.podIP] : base.ips);
+  const condition = status.conditions?.find(({ type }) => type === 'Ready')?.status;
+  const ready = condition === undefined ? base.ready : condition === 'True';
+  return { ...(uid && { uid }), ...(ips && { ips }), ...(ready !== undefined && { ready }) };
+}

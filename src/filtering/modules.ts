@@ -1,0 +1,60 @@
+import { readFile } from 'node:fs/promises';
+import { register } from 'node:module';
+import { pathToFileURL } from 'node:url';
+import { SettingError } from '../kube/setting-error.ts';
+import type { Filter } from './api.ts';
+import {
+  type Check,
+  findMistake,
+  isResource,
+  isTexts,
+  optional,
+  RESOURCE_SPELLING,
+  SHARED_CHECKS,
+} from './declaration.ts';
+import { NO_INPUTS } from './inputs.ts';
+import type { Addition } from './selection.ts';
+
+const isFunction: Check = [(value): boolean => typeof value === 'function', 'a function'];
+
+const CHECKS: Record<string, Check> = {
+  ...SHARED_CHECKS,
+  aliases: optional([(value): boolean => isTexts(value, SHARED_CHECKS.name[0]), 'a list of names']),
+  resources: [(value): boolean => isTexts(value, isResource), `a list of resources, each ${RESOURCE_SPELLING}`],
+  inputs: optional([
+    (value): boolean => isTexts(value, (name) => Object.hasOwn(NO_INPUTS, name)),
+    `a list out of ${Object.keys(NO_INPUTS).join(', ')}`,
+  ]),
+  onlyIfContains: optional([isTexts, 'a list of strings']),
+  onlyIf: optional(isFunction),
+  enabledByDefault: optional(isFunction),
+  refusal: optional(isFunction),
+  rewrite: isFunction,
+};
+
+/** A module in /etc has no node_modules to find the package in, so that one name is resolved from here. */
+const RESOLVE_HOOK = `export const resolve = (name, context, next) =>
+  next(name, name === 'kube-outpost/filter' ? { ...context, parentURL: ${JSON.stringify(import.meta.url)} } : context);`;
+
+/** Every filter that these files export. */
+export async function loadModules(paths: readonly string[]): Promise<Addition[]> {
+  register(`data:text/javascript,${encodeURIComponent(RESOLVE_HOOK)}`);
+  return (await Promise.all(paths.map(loadModule))).flat();
+}
+
+async function loadModule(path: string): Promise<Addition[]> {
+  const origin = `--filter-module ${path}`;
+  try {
+    const source = await readFile(path, 'utf8');
+    const exported = new Set<unknown>(Object.values(await import(pathToFileURL(path).href)));
+    const filters = [...exported].filter((value): value is Filter => value instanceof Object && 'rewrite' in value);
+    if (filters.length === 0) throw new Error('it exports no filter; write export default defineFilter({ ... })');
+    return filters.map((filter) => {
+      const mistake = findMistake(filter, CHECKS);
+      if (mistake) throw new Error(mistake[1]);
+      return { filter: { ...filter, summary: filter.summary ?? `From ${path}.` }, origin, source };
+    });
+  } catch (error) {
+    throw new SettingError(`${origin}: ${String(error instanceof Error ? error.message : error).split('\n')[0]}`);
+  }
+}

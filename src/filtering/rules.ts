@@ -1,0 +1,116 @@
+import { applyPatch, type Operation } from 'rfc6902';
+import { matchesFields, matchesLabels, parseFieldSelector, parseLabelSelector } from '../kube/selectors.ts';
+import { SettingError } from '../kube/setting-error.ts';
+import { isPlain } from '../wire/plain.ts';
+import { defineFilter, hidden, unchanged } from './api.ts';
+import {
+  type Check,
+  findMistake,
+  isResource,
+  isText,
+  optional,
+  RESOURCE_SPELLING,
+  SHARED_CHECKS,
+} from './declaration.ts';
+import type { Addition } from './selection.ts';
+
+/** An entry of `filter-rules` as it was written, and `file:line` of its parts. */
+export interface Rule {
+  readonly given: unknown;
+  place(...path: (string | number)[]): string;
+}
+
+interface Declared {
+  readonly name: string;
+  readonly summary?: string;
+  readonly resource: string;
+  readonly agents: string[];
+  readonly before?: string;
+  readonly after?: string;
+  readonly labelSelector?: string;
+  readonly fieldSelector?: string;
+  readonly patch?: Operation[];
+  readonly hide?: boolean;
+}
+
+const CHECKS: Record<string, Check> = {
+  ...SHARED_CHECKS,
+  resource: [isResource, `one resource, ${RESOURCE_SPELLING}`],
+  labelSelector: optional([isText, 'a label selector, such as "tier=cloud"']),
+  fieldSelector: optional([isText, 'a field selector, such as "metadata.namespace=shop"']),
+  patch: optional([(value): boolean => Array.isArray(value) && value.length > 0, 'a list of JSON Patch operations']),
+  hide: optional([(value): boolean => typeof value === 'boolean', 'true or false']),
+};
+
+const POINTER: Check = [
+  (value): boolean => isText(value) && /^(\/([^~/]|~[01])*)+$/.test(value),
+  'a JSON Pointer, such as /metadata/labels/tier, with ~1 for a slash in a key',
+];
+const VALUE: Check = [(value): boolean => value !== undefined, 'given'];
+const OPERANDS = new Map<unknown, Record<string, Check>>([
+  ['add', { value: VALUE }],
+  ['remove', {}],
+  ['replace', { value: VALUE }],
+  ['move', { from: POINTER }],
+  ['copy', { from: POINTER }],
+  ['test', { value: VALUE }],
+]);
+const OP: Check = [(value): boolean => OPERANDS.has(value), `one of ${[...OPERANDS.keys()].join(', ')}`];
+
+export function compileRules(rules: readonly Rule[]): Addition[] {
+  return rules.map(({ given, place }) => {
+    const rule = check(given, place);
+    const selector = <T>(key: 'labelSelector' | 'fieldSelector', parse: (text: string) => T): T => {
+      try {
+        return parse(rule[key] ?? '');
+      } catch (error) {
+        throw new SettingError(`${place(key)}: filter-rules: ${key}: ${(error as Error).message}`);
+      }
+    };
+    const byLabel = selector('labelSelector', parseLabelSelector);
+    const byField = selector('fieldSelector', parseFieldSelector);
+    const { name, resource, agents, before, after, patch } = rule;
+    const filter = defineFilter<object>({
+      name,
+      summary: rule.summary ?? `${patch ? 'Patches' : 'Hides'} ${resource} by a rule in the settings file.`,
+      resources: [resource],
+      agents,
+      before,
+      after,
+      onlyIf: (object) => byLabel.length === 0 || matchesLabels(byLabel, object.labels),
+      rewrite(object) {
+        if (!matchesFields(byField, object)) return unchanged;
+        return patch ? patched(object, patch) : hidden;
+      },
+    });
+    return { filter, origin: `${place()}: filter-rules`, source: JSON.stringify(given) };
+  });
+}
+
+/** A patch applies whole or not at all. A `test` that fails is a condition; any other failure is an error. */
+function patched(object: object, patch: Operation[]): object | typeof unchanged {
+  const results = applyPatch(object, patch);
+  const failed = results.findIndex((error) => error !== null);
+  if (failed < 0) return object;
+  const { op, path } = patch[failed] as Operation;
+  if (op === 'test') return unchanged;
+  throw new Error(`cannot ${op} ${path}: ${results[failed]?.message}`);
+}
+
+function check(given: unknown, place: Rule['place']): Declared {
+  function conform(value: unknown, checks: Record<string, Check>, ...path: (string | number)[]): void {
+    if (!isPlain(value)) throw new SettingError(`${place(...path)}: filter-rules: expected lines of "name: value"`);
+    const mistake = findMistake(value, checks);
+    if (mistake) throw new SettingError(`${place(...path, mistake[0])}: filter-rules: ${mistake[1]}`);
+  }
+  conform(given, CHECKS);
+  const rule = given as Declared;
+  if (Boolean(rule.patch) === Boolean(rule.hide)) {
+    throw new SettingError(`${place()}: filter-rules: ${rule.name} needs either patch or "hide: true"`);
+  }
+  rule.patch?.forEach((operation: Operation | null, i) => {
+    const operands = OPERANDS.get(operation?.op) ?? { value: optional(VALUE), from: optional(VALUE) };
+    conform(operation, { op: OP, path: POINTER, ...operands }, 'patch', i);
+  });
+  return rule;
+}

@@ -1,0 +1,48 @@
+import type { Container, EnvVar, Pod, PodSpec } from 'kubernetes-types/core/v1.d.ts';
+
+export type {
+  ConfigMap,
+  Container,
+  EndpointAddress,
+  Endpoints,
+  EnvVar,
+  Pod,
+  PodStatus,
+  Service,
+} from 'kubernetes-types/core/v1.d.ts';
+export type { Endpoint, EndpointSlice } from 'kubernetes-types/discovery/v1.d.ts';
+
+export const ENDPOINT_SLICES = 'endpointslices.discovery.k8s.io';
+/** The label that ties an EndpointSlice to its Service. */
+export const SERVICE_NAME_LABEL = 'kubernetes.io/service-name';
+
+const CONTAINER_LISTS = ['containers', 'initContainers', 'ephemeralContainers'] as const;
+
+/** The path of a field in every kind of container. */
+export function containerPaths(field: string): string[] {
+  return CONTAINER_LISTS.map((list) => `spec.${list}.${field}`);
+}
+
+/** The pod with another `env` in each container that `envOf` gives one for; undefined when it gives none. */
+export function withEnv(pod: Pod, envOf: (container: Container) => EnvVar[] | undefined): Pod | undefined {
+  let spec = pod.spec as PodSpec;
+  for (const list of CONTAINER_LISTS) {
+    const before: Container[] = pod.spec?.[list] ?? [];
+    const after = before.map((container) => {
+      const env = envOf(container);
+      return env ? { ...container, env } : container;
+    });
+    if (after.some((container, i) => container !== before[i])) spec = { ...spec, [list]: after };
+  }
+  return spec === pod.spec ? undefined : { ...pod, spec };
+}
+
+/** `NAMESPACE/NAME` */
+export function keyOf({ namespace = '', name = '' }: { namespace?: string; name?: string } = {}): string {
+  return `${namespace}/${name}`;
+}
+
+/** An EndpointSlice's `addressType` for this address. */
+export function familyOf(ip: string): 'IPv4' | 'IPv6' {
+  return ip.includes(':') ? 'IPv6' : 'IPv4';
+}
