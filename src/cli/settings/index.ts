@@ -3,6 +3,7 @@ import { filteringSettings } from './filtering.ts';
 import type { Values } from './kinds.ts';
 import { hubSettings, serverSettings } from './server.ts';
 import { upstreamSettings } from './upstream.ts';
+import { yurthubSettings } from './yurthub.ts';
 
 /** The headings of the help and of docs/settings.md. */
 export const sections = {
@@ -11,6 +12,7 @@ export const sections = {
   Listening: serverSettings,
   Filters: filteringSettings,
   Cache: cacheSettings,
+  "Yurthub's flags with no effect here": yurthubSettings,
 };
 
 type Merged<Parts> = (Parts extends unknown ? (part: Parts) => void : never) extends (all: infer All) => void
