@@ -23,6 +23,11 @@ export function frameWatch(response: ApiResponse): (ApiResponse & { body: WatchB
   return encoding && withBody(response, new WatchBody(encoding, splitWatch(encoding, inflated(response))));
 }
 
+/** For a client that did not ask for gzip. It streams. */
+export function inflateResponse(response: ApiResponse): ApiResponse {
+  return withBody(response, inflated(response));
+}
+
 /** The whole body, inflated. One past `limit` throws a 502. */
 export async function bufferResponse(
   response: ApiResponse,
