@@ -26,7 +26,8 @@ const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
 const REVIEW = { apiVersion: 'authentication.k8s.io/v1', kind: 'SelfSubjectReview' };
 const REVIEW_TIMEOUT_MS = 15_000;
 const MAX_REVIEWS = 128;
-const MAX_TOKENS = 4096;
+/** For tokens that belong to no pod on this node. */
+const MAX_STRANGERS = 1024;
 /** For one pod, or for one user's tokens that are bound to no pod. */
 const MAX_TOKENS_PER_HOLDER = 8;
 /** A refusal is not for ever: the authenticator may only have been down. */
@@ -143,17 +144,16 @@ export class Callers {
     const token: Token = { identity, learnt: this.clock.now(), expires: expiryOf(authorization), issued };
     const key = keyOf(authorization);
     const others = [...this.#tokens.entries()].filter(([other]) => other !== key);
-    const siblings = others.filter(([, other]) => holderOf(other) === holderOf(token));
+    const siblings = others.filter(([, other]) => haveOneHolder(other, token));
+    const strangers = others.filter(([, other]) => !this.#isLocal(other));
     if (siblings.length >= MAX_TOKENS_PER_HOLDER) this.#evictFrom(siblings);
-    else if (others.length >= MAX_TOKENS) this.#evictFrom(others);
+    else if (strangers.length >= MAX_STRANGERS) this.#evictFrom(strangers);
     this.#tokens.set(key, token);
   }
 
-  /** The least recently used goes, and one of a pod on this node only if there is no other. */
   #evictFrom(candidates: [string, Token][]): void {
-    const strangers = candidates.filter(([, token]) => !this.#isLocal(token));
     const usedAt = ([, token]: [string, Token]): number => this.#lastUse.get(token) ?? token.learnt;
-    const [key] = (strangers.length > 0 ? strangers : candidates).reduce((a, b) => (usedAt(b) < usedAt(a) ? b : a));
+    const [key] = candidates.reduce((a, b) => (usedAt(b) < usedAt(a) ? b : a));
     this.#tokens.delete(key);
   }
 
@@ -170,8 +170,9 @@ export class Callers {
     return expires !== undefined && this.clock.now() >= expires;
   }
 
-  #isLocal({ identity }: Token): boolean {
-    return identity.pod !== undefined && this.pods.has(identity.pod);
+  #isLocal({ identity, issued }: Token): boolean {
+    // Without a list of the pods, only kubelet's word places one here.
+    return identity.pod !== undefined && this.pods.has(identity.pod) && (issued === true || this.pods.listed);
   }
 }
 
@@ -179,6 +180,6 @@ function keyOf(authorization: string): string {
   return hash('sha256', authorization, 'base64url');
 }
 
-function holderOf({ identity, issued }: Token): string {
-  return `${issued ? 'issued' : 'shown'} ${identity.pod ?? identity.owner}`;
+function haveOneHolder(a: Token, b: Token): boolean {
+  return a.issued === b.issued && a.identity.pod === b.identity.pod && a.identity.owner === b.identity.owner;
 }

@@ -7,6 +7,10 @@ export class LocalPods {
   readonly #graced = new Map<string, NodeJS.Timeout>();
   readonly #listeners: (() => void)[] = [];
 
+  get listed(): boolean {
+    return this.#listed !== undefined;
+  }
+
   /** Until a list has been seen, no pod is known to be gone. */
   has(uid: string): boolean {
     return this.#listed === undefined || this.#listed.has(uid) || this.#graced.has(uid);
