@@ -86,7 +86,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
       maxBytes: options.cacheMaxSize,
       ageSeconds: all.length > 0 ? Math.max(0, Math.round((Date.now() - newest) / 1000)) : undefined,
       problem: store.problem,
-      damaged: store.damage + views.losses,
+      damaged: store.findings.length + views.losses,
       evicted: upkeep.evicted,
       hits,
       misses: misses.total,

@@ -40,8 +40,8 @@ interface PendingView {
 export class Store {
   /** Why the disk is not taking writes, while it is not. */
   problem: string | undefined;
-  /** How often damage was found. */
-  damage = 0;
+  /** The damage that was found, in words. */
+  readonly findings: string[] = [];
 
   readonly #thread: DiskThread;
   readonly #guest: boolean;
@@ -255,7 +255,7 @@ export class Store {
 
   #adopt({ records, views, damage }: Snapshot): void {
     for (const finding of damage) this.#log.error({ finding }, 'the cache is damaged; it refills while the link is up');
-    this.damage += damage.length;
+    this.findings.push(...damage);
     const first = !this.#opened;
     this.#opened = true;
     const onDisk = new Set(records.map(([table, key]) => `${table}/${key}`));

@@ -1,5 +1,5 @@
 import type { Resource } from '../../kube/request.ts';
-import { ignored, kind, list, listOf, path, size } from './kinds.ts';
+import { ignored, kind, list, listOf, path, type Setting, size } from './kinds.ts';
 
 const account = kind('namespace/name', 'NAMESPACE/NAME', (text) =>
   /^[a-z0-9-]+\/[a-z0-9.-]+$/i.test(text) ? text.toLowerCase() : undefined,
@@ -15,6 +15,19 @@ const resource = kind(
   },
 );
 
+const SHARED_BY_DEFAULT = '/v1/services,discovery.k8s.io/v1/endpointslices';
+const resources = listOf(
+  resource,
+  'More resources whose readers share one list and watch, besides Services and EndpointSlices. Empty shares nothing.',
+);
+
+/** As in Yurthub, the flag adds to the default. */
+const poolScopeResources: Setting<Resource[]> = {
+  ...resources,
+  parse: (texts, dir) =>
+    texts.length > 0 && texts.join('') === '' ? [] : resources.parse([SHARED_BY_DEFAULT, ...texts], dir),
+};
+
 export const cacheSettings = {
   cacheAgents: list('Agents to cache besides kubelet, kube-proxy, CoreDNS and the other defaults; * for all.'),
   cacheServiceAccounts: listOf(account, 'Service accounts to cache whatever their User-Agent.'),
@@ -26,11 +39,7 @@ export const cacheSettings = {
     "kubelet's --root-dir, to check a cached pod list against the pods on disk.",
     '/var/lib/kubelet',
   ),
-  poolScopeResources: listOf(
-    resource,
-    'Resources whose readers share one list and watch. Empty for none.',
-    '/v1/services,discovery.k8s.io/v1/endpointslices',
-  ),
+  poolScopeResources,
   diskCachePath: ignored("the cache is in the root directory, and Yurthub's is not read"),
   gcFrequency: ignored('the cache is kept in order all the time'),
 };

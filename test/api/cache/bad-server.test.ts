@@ -1,0 +1,103 @@
+import { once } from 'node:events';
+import { createSecureServer } from 'node:http2';
+import { gzipSync } from 'node:zlib';
+import { afterAll, beforeAll, expect, test } from '@jest/globals';
+import {
+  configMap,
+  freePort,
+  type Hub,
+  issue,
+  prepareHub,
+  protobuf,
+  sharedCluster,
+  times,
+} from '../../support/index.ts';
+import { cutLink, restoreLink } from './outage.ts';
+
+const cluster = sharedCluster();
+const json = 'application/json';
+let hub: Hub;
+let maps: string;
+let server: ReturnType<typeof createSecureServer>;
+let reply: { status?: number; type: string; body: Buffer; gzip?: boolean; broken?: boolean };
+
+/** A real server sends none of this on demand, so this one sends damaged copies of its answers. */
+beforeAll(async () => {
+  const ns = await cluster.namespace();
+  maps = `/api/v1/namespaces/${ns}/configmaps`;
+  await cluster.admin.createAll(times(3, (i) => configMap({ namespace: ns, name: `map-${i}` })));
+  const identity = await issue(cluster.authority, 'kube-apiserver', { hosts: ['127.0.0.1'] });
+  server = createSecureServer({ ...identity, allowHTTP1: true }, (request, response) => {
+    if (!request.url.startsWith(maps))
+      return void response.writeHead(request.url.startsWith('/api/') ? 403 : 200).end();
+    response.writeHead(reply.status ?? 200, {
+      'content-type': reply.type,
+      ...(reply.gzip && { 'content-encoding': 'gzip' }),
+    });
+    if (reply.broken) response.write(reply.body, () => request.socket.destroy());
+    else response.end(reply.body);
+  });
+  const port = await freePort();
+  await once(server.listen(port, '127.0.0.1'), 'listening');
+  hub = await prepareHub();
+  hub.link.target = `https://127.0.0.1:${port}`;
+  await hub.start();
+});
+
+afterAll(async () => {
+  await hub.close();
+  server.close();
+});
+
+test.each([json, protobuf])(
+  'a malformed or truncated body in %s fails its response and leaves the view as it was',
+  async (type) => {
+    const kubelet = hub.client({ accept: type });
+    const good = new Map<string, Buffer>();
+    for (const path of [maps, `${maps}/map-0`]) {
+      const { body } = await cluster.admin.request(path, { accept: type });
+      good.set(path, body);
+      reply = { type, body };
+      expect((await kubelet.request(path)).body).toEqual(body);
+
+      const changed = Buffer.from(body.toString('latin1').replaceAll('value', 'wrong'), 'latin1');
+      const half = changed.subarray(0, changed.length >> 1);
+      const damaged = [
+        { body: half },
+        { body: half, broken: true },
+        { body: changed.subarray(0, -3) },
+        { body: Buffer.from('<html>Sign in to the hotspot</html>') },
+        { body: gzipSync(changed).subarray(0, -6), gzip: true },
+      ];
+      for (const [index, damage] of damaged.entries()) {
+        reply = { type, ...damage };
+        const outcome = await kubelet.request(path).then(
+          (answer) => (answer.status >= 500 || answer.headers['cache-status'] ? 'failed' : answer.text),
+          () => 'failed',
+        );
+        expect([path, index, outcome]).toEqual([path, index, 'failed']);
+        await restoreLink(hub);
+      }
+    }
+    await cutLink(hub);
+    for (const [path, body] of good) expect((await kubelet.request(path)).body).toEqual(body);
+    await restoreLink(hub);
+  },
+);
+
+test("a server's 500 falls back on the cache, and a 429 does not", async () => {
+  const kubelet = hub.client();
+  const { body } = await cluster.admin.request(maps);
+  reply = { type: json, body };
+  await kubelet.list(maps);
+  const status = (code: number) => ({
+    status: code,
+    type: json,
+    body: Buffer.from(JSON.stringify({ kind: 'Status', apiVersion: 'v1', code })),
+  });
+  reply = status(500);
+  expect(await kubelet.request(maps)).toMatchObject({ status: 200, body, headers: { 'cache-status': 'outpost; hit' } });
+  expect((await kubelet.request(`${maps}?fieldSelector=unknown%3Dx`)).status).toBe(500);
+  reply = status(429);
+  expect((await kubelet.request(maps)).status).toBe(429);
+});
