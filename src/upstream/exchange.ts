@@ -1,0 +1,189 @@
+import type { Duplex } from 'node:stream';
+import type { ApiRequest, ApiResponse, Headers } from '../kube/handler.ts';
+import { StatusError, UnreachableError } from '../kube/status.ts';
+
+/** An answer up to this size is handed on whole. Past it, this much may wait for a slow reader. */
+const HELD_BYTES = 64 << 10;
+const HOP_BY_HOP = ['connection', 'keep-alive', 'transfer-encoding', 'trailer', 'upgrade'];
+const NO_BYTES = Buffer.alloc(0);
+
+/** A request as it goes upstream. */
+export interface Outgoing {
+  readonly request: ApiRequest;
+  readonly path: string;
+  readonly headers: Headers;
+  /** The protocol to switch to. */
+  readonly upgrade?: string;
+  /** It will be sent again if this attempt is given up. */
+  readonly impatient?: boolean;
+  /** Sums the bytes of the answer's body. */
+  readonly received: { value: number };
+}
+
+export interface Answer extends ApiResponse {
+  /** The connection, after a 101. */
+  readonly socket?: Duplex;
+}
+
+/** A connection's hold on the answer that it carries. */
+export interface Flow {
+  pause(): void;
+  resume(): void;
+  abort(reason: Error): void;
+}
+
+/** Whether the answer may rightly stay silent for any length of time. */
+export function isLongRunning({ verb, target }: ApiRequest): boolean {
+  return verb === 'watch' || target?.subresource === 'log' || target?.subresource === 'proxy';
+}
+
+/**
+ * One attempt at a request. The connection drives it through the `on…` methods, which are undici's handler, and it is
+ * the body of an answer that is too long to be handed on whole.
+ */
+export class Exchange implements AsyncIterableIterator<Buffer> {
+  readonly outgoing: Outgoing;
+  readonly answer: Promise<Answer>;
+  /** It may have reached the server. */
+  sent = false;
+  /** Its connection was open before, and may have died unnoticed. */
+  reused = false;
+  /** Milliseconds for which it has waited for the server's next bytes. */
+  silence = 0;
+  status = 0;
+  over = false;
+  /** Called once, when its connection has no more to do with it. */
+  onOver: ((clean: boolean) => void) | undefined;
+
+  readonly #owed: Set<Exchange>;
+  #settle: { resolve(answer: Answer): void; reject(error: Error): void } | undefined;
+  #reader: { resolve(result: IteratorResult<Buffer>): void; reject(error: Error): void } | undefined;
+  #flow: Flow | undefined;
+  #headers: Headers = {};
+  #chunks: Buffer[] = [];
+  #size = 0;
+  #error: Error | undefined;
+
+  /** It is in `owed` for as long as the server's silence would be a bad sign. */
+  constructor(outgoing: Outgoing, owed: Set<Exchange>) {
+    this.outgoing = outgoing;
+    this.#owed = owed.add(this);
+    this.answer = new Promise((resolve, reject) => {
+      this.#settle = { resolve, reject };
+    });
+    outgoing.request.signal.addEventListener('abort', this);
+  }
+
+  /** The signal's listener. */
+  handleEvent(): void {
+    this.fail(this.outgoing.request.signal.reason);
+  }
+
+  fail(error: Error): void {
+    if (this.over) return;
+    const { signal } = this.outgoing.request;
+    const plain = signal.aborted || error instanceof StatusError;
+    this.#error = plain ? error : new UnreachableError(error.message, { cause: error, sent: this.sent });
+    this.#end(false);
+    this.#flow?.abort(this.#error);
+    this.#settle?.reject(this.#error);
+    this.#reader?.reject(this.#error);
+  }
+
+  onRequestStart(flow: Flow): void {
+    this.#flow = flow;
+    this.sent = true;
+    if (this.#error) flow.abort(this.#error);
+  }
+
+  onRequestUpgrade(_flow: Flow, status: number, headers: Headers, socket: Duplex): void {
+    this.#end(false);
+    this.#settle?.resolve({ status, headers, body: NO_BYTES, socket });
+  }
+
+  onResponseStart(_flow: Flow, status: number, headers: Record<string, string | string[] | undefined>): void {
+    this.silence = 0;
+    if (status < 200) return;
+    for (const name of HOP_BY_HOP) if (name in headers) delete headers[name];
+    this.status = status;
+    this.#headers = headers;
+    if (status < 300 && isLongRunning(this.outgoing.request)) {
+      this.#owed.delete(this);
+      this.#handOn(this);
+    }
+  }
+
+  onResponseData(flow: Flow, chunk: Buffer): void {
+    if (this.over) return;
+    this.silence = 0;
+    this.outgoing.received.value += chunk.length;
+    this.#chunks.push(chunk);
+    this.#size += chunk.length;
+    if (this.#reader) {
+      this.#reader.resolve({ done: false, value: this.#chunks.pop() as Buffer });
+      this.#reader = undefined;
+      this.#size = 0;
+    } else if (this.#size >= HELD_BYTES) {
+      flow.pause();
+      this.#owed.delete(this);
+      this.#handOn(this);
+    }
+  }
+
+  onResponseEnd(): void {
+    if (this.over) return;
+    this.#end(true);
+    if (this.#settle) this.#handOn(this.#take());
+    this.#reader?.resolve({ done: true, value: undefined });
+  }
+
+  onResponseError(_flow: Flow | undefined, error: Error & { code?: string }): void {
+    const clients = ['UND_ERR_INVALID_ARG', 'UND_ERR_NOT_SUPPORTED', 'UND_ERR_REQ_CONTENT_LENGTH_MISMATCH'];
+    this.fail(clients.includes(error.code ?? '') ? new StatusError(400, 'BadRequest', error.message) : error);
+  }
+
+  [Symbol.asyncIterator](): this {
+    return this;
+  }
+
+  next(): Promise<IteratorResult<Buffer>> {
+    if (this.#chunks.length > 0) {
+      const paused = this.#size >= HELD_BYTES;
+      const value = this.#take();
+      if (paused && !this.over) {
+        if (!isLongRunning(this.outgoing.request)) this.#owed.add(this);
+        this.#flow?.resume();
+      }
+      return Promise.resolve({ done: false, value });
+    }
+    if (this.#error) return Promise.reject(this.#error);
+    if (this.over) return Promise.resolve({ done: true, value: undefined });
+    return new Promise((resolve, reject) => {
+      this.#reader = { resolve, reject };
+    });
+  }
+
+  async return(): Promise<IteratorResult<Buffer>> {
+    if (!this.over) this.fail(new Error('the answer is no longer read'));
+    return { done: true, value: undefined };
+  }
+
+  #take(): Buffer {
+    const bytes = this.#chunks.length === 1 ? (this.#chunks[0] as Buffer) : Buffer.concat(this.#chunks, this.#size);
+    this.#chunks = [];
+    this.#size = 0;
+    return bytes;
+  }
+
+  #handOn(body: Answer['body']): void {
+    this.#settle?.resolve({ status: this.status, headers: this.#headers, body });
+    this.#settle = undefined;
+  }
+
+  #end(clean: boolean): void {
+    this.over = true;
+    this.#owed.delete(this);
+    this.outgoing.request.signal.removeEventListener('abort', this);
+    this.onOver?.(clean);
+  }
+}

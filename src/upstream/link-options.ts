@@ -1,0 +1,18 @@
+export const LB_MODES = ['round-robin', 'rr', 'priority', 'consistent-hashing'] as const;
+
+export interface LinkOptions {
+  readonly lbMode: (typeof LB_MODES)[number];
+  readonly heartbeatFailedRetry: number;
+  readonly heartbeatHealthyThreshold: number;
+  readonly heartbeatTimeoutSeconds: number;
+  readonly heartbeatIntervalSeconds: number;
+}
+
+/** With these an outage, and its end, are noticed within 5 s. */
+export const LINK_DEFAULTS: LinkOptions = {
+  lbMode: 'round-robin',
+  heartbeatFailedRetry: 1,
+  heartbeatHealthyThreshold: 1,
+  heartbeatTimeoutSeconds: 3,
+  heartbeatIntervalSeconds: 3,
+};

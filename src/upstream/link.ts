@@ -1,0 +1,176 @@
+import { randomInt } from 'node:crypto';
+import type { Link } from '../kube/handler.ts';
+import { UnreachableError } from '../kube/status.ts';
+import type { Log } from '../telemetry.ts';
+import { type ApiServer, TICK_MS } from './api-server.ts';
+import type { LinkOptions } from './link-options.ts';
+
+const FIRST_PROBE_MS = 100;
+/** While another server carries the traffic, a dead one can wait. */
+const STANDBY_PROBE_MS = 30_000;
+/** A server that is starting answers 403 until it has read its roles, then 500. One that stays so is used anyway. */
+const FORBIDDEN_GRACE_MS = 3000;
+const UNREADY_GRACE_MS = 30_000;
+
+interface Health {
+  readonly server: ApiServer;
+  /** Why it is down. */
+  problem?: string;
+  checking?: Promise<boolean>;
+  /** Cuts short the wait for its next probe. */
+  wake?: () => void;
+}
+
+/** Which servers are up. They are taken to be until one fails or leaves a request unanswered, and only then probed. */
+export class ServerLink implements Link {
+  online = true;
+  outages = 0;
+  probes = 0;
+  since = new Date();
+  /** What a request gets while no server is up. */
+  offline = new UnreachableError('no server is known');
+  readonly health: readonly Health[];
+
+  readonly #options: LinkOptions;
+  readonly #log: Log;
+  readonly #listeners = new Set<(online: boolean) => void>();
+  /** Differs between nodes, so that a fleet's watches spread over the servers. */
+  #home: number;
+  #turn = 0;
+  #ticker: NodeJS.Timeout | undefined;
+  #closed = false;
+
+  constructor(servers: readonly ApiServer[], options: LinkOptions, log: Log) {
+    this.health = servers.map((server) => ({ server }));
+    this.#options = options;
+    this.#log = log;
+    this.#home = options.lbMode === 'priority' ? 0 : randomInt(servers.length);
+  }
+
+  onChange(listener: (online: boolean) => void): () => void {
+    this.#listeners.add(listener);
+    return (): void => void this.#listeners.delete(listener);
+  }
+
+  /** A server that is up, other than `failed` where there is a choice. Watches keep to one, to share connections. */
+  pick(watch: boolean, failed?: ApiServer): ApiServer | undefined {
+    const { lbMode } = this.#options;
+    const rotates = !watch && (lbMode === 'rr' || lbMode === 'round-robin');
+    const first = failed
+      ? this.health.findIndex(({ server }) => server === failed) + 1
+      : rotates
+        ? this.#turn
+        : this.#home;
+    for (let step = 0; step < this.health.length; step++) {
+      const at = (first + step) % this.health.length;
+      const { server, problem } = this.health[at] as Health;
+      if (problem !== undefined) continue;
+      if (rotates) this.#turn = at + 1;
+      else if (lbMode !== 'priority') this.#home = at;
+      this.#ticker ??= setInterval(() => this.#tick(), TICK_MS).unref();
+      return server;
+    }
+    return undefined;
+  }
+
+  /** Finds out whether a server that has failed a request is up. */
+  check(server: ApiServer): Promise<boolean> {
+    const health = this.health.find((known) => known.server === server) as Health;
+    if (health.problem !== undefined) return Promise.resolve(false);
+    health.checking ??= this.#confirm(health).finally(() => {
+      health.checking = undefined;
+    });
+    return health.checking;
+  }
+
+  close(): void {
+    this.#closed = true;
+    clearInterval(this.#ticker);
+    for (const health of this.health) {
+      health.problem = 'the client has been closed';
+      health.wake?.();
+      health.server.close();
+    }
+  }
+
+  #tick(): void {
+    const silent = this.health.filter(({ server, problem }) => server.tick(problem === undefined));
+    // The fault may be the uplink's, and asking the servers one after another would take too long.
+    if (silent.length > 0) for (const { server } of this.health) void this.check(server);
+    if (this.health.some(({ server }) => server.awaited)) return;
+    clearInterval(this.#ticker);
+    this.#ticker = undefined;
+  }
+
+  /** The status that the server answered with, or why it did not. */
+  #probe({ server }: Health): Promise<number | Error> {
+    this.probes++;
+    return server.probe(this.#options.heartbeatTimeoutSeconds * 1000).catch((error: Error) => error);
+  }
+
+  async #confirm(health: Health): Promise<boolean> {
+    for (let failures = 1; ; failures++) {
+      const result = await this.#probe(health);
+      if (this.#closed) return false;
+      if (typeof result === 'number') return true;
+      if (failures < this.#options.heartbeatFailedRetry) continue;
+      this.#set(health, result.message);
+      health.server.abandon(result);
+      void this.#awaitReturn(health);
+      return false;
+    }
+  }
+
+  async #awaitReturn(health: Health): Promise<void> {
+    let successes = 0;
+    let answeringSince: number | undefined;
+    let took = 0;
+    for (let round = 0; successes < this.#options.heartbeatHealthyThreshold; round++) {
+      const longest = Math.max(this.#options.heartbeatIntervalSeconds * 1000, this.online ? STANDBY_PROBE_MS : 0);
+      const gap = Math.min(longest, FIRST_PROBE_MS * 1.5 ** round) * (0.7 + 0.3 * Math.random());
+      await new Promise<void>((resolve) => {
+        health.wake = resolve;
+        setTimeout(resolve, Math.max(0, gap - took)).unref();
+      });
+      if (this.#closed) return;
+      const start = performance.now();
+      const result = await this.#probe(health);
+      if (this.#closed) return;
+      took = performance.now() - start;
+      if (typeof result === 'number') {
+        if (answeringSince === undefined) round = 0;
+        answeringSince ??= start;
+        const grace = result === 403 ? FORBIDDEN_GRACE_MS : result >= 500 ? UNREADY_GRACE_MS : 0;
+        successes = start - answeringSince >= grace ? successes + 1 : 0;
+      } else {
+        [successes, answeringSince] = [0, undefined];
+        this.#set(health, result.message);
+      }
+    }
+    this.#set(health, undefined);
+  }
+
+  #set(health: Health, problem: string | undefined): void {
+    const changed = (problem === undefined) !== (health.problem === undefined);
+    const server = health.server.dialer.url.host;
+    const online =
+      problem === undefined || this.health.some((other) => other !== health && other.problem === undefined);
+    health.problem = problem;
+    if (problem !== undefined) this.offline = new UnreachableError(`${server}: ${problem}`);
+    if (!changed) return;
+    if (online === this.online) {
+      if (problem === undefined) this.#log.info({ server }, 'an API server is back');
+      else this.#log.warn({ server, reason: problem }, 'an API server is down; using the others');
+      return;
+    }
+    this.online = online;
+    this.since = new Date();
+    if (online) this.#log.info({ server }, 'the link is up');
+    else {
+      this.outages++;
+      this.#log.warn({ server, reason: problem }, 'the link is down');
+      for (const other of this.health) other.wake?.();
+    }
+    for (const listener of [...this.#listeners]) listener(online);
+  }
+}

@@ -1,0 +1,37 @@
+import { STATUS_CODES } from 'node:http';
+import type { Duplex } from 'node:stream';
+import { pipeline } from 'node:stream/promises';
+import type { ApiResponse } from '../kube/handler.ts';
+import { StatusError, statusResponse } from '../kube/status.ts';
+import type { Answer } from './exchange.ts';
+
+/**
+ * Gives a client that asked for an upgrade the server's answer, and after a 101 joins the two connections until either
+ * ends. Nothing that the client sent after its headers goes upstream before the 101, where it would be a request.
+ */
+export async function tunnel(asking: Promise<Answer>, client: Duplex, head: Buffer): Promise<number> {
+  const answer: Answer = await asking.catch((error: Error) =>
+    statusResponse((error instanceof StatusError ? error : new StatusError(502, 'BadGateway', error.message)).status),
+  );
+  const { socket, body } = answer;
+  if (socket) {
+    client.write(headOf(answer));
+    socket.write(head);
+    // The server's end closes the tunnel; the client's may be only the end of its input.
+    pipeline(client, socket).catch(() => socket.destroy());
+    await pipeline(socket, client).catch(() => undefined);
+    socket.destroy();
+  } else {
+    client.write(headOf({ ...answer, headers: { ...answer.headers, connection: 'close' } }));
+    await pipeline(Buffer.isBuffer(body) ? [body] : body, client).catch(() => undefined);
+  }
+  client.destroy();
+  return answer.status;
+}
+
+function headOf({ status, headers }: ApiResponse): Buffer {
+  const lines = Object.entries(headers).flatMap(([name, values]) =>
+    [values ?? []].flat().map((value) => `${name}: ${value}`),
+  );
+  return Buffer.from([`HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}`, ...lines, '', ''].join('\r\n'), 'latin1');
+}

@@ -1,0 +1,119 @@
+import type { Duplex } from 'node:stream';
+import type { Cluster, CredentialSource } from '../kube/credentials.ts';
+import type { ApiRequest, Handler, Link, Stage } from '../kube/handler.ts';
+import type { Log, Metric, Observable } from '../telemetry.ts';
+import { ApiServer } from './api-server.ts';
+import { Dialer, type Network } from './dialer.ts';
+import { ServerLink } from './link.ts';
+import { LINK_DEFAULTS, type LinkOptions } from './link-options.ts';
+import { resuming } from './resuming.ts';
+import { Sender } from './send.ts';
+import { tunnel } from './tunnel.ts';
+
+export interface UpstreamOptions extends Partial<LinkOptions>, Network {
+  readonly cluster: Cluster;
+  readonly credentials: CredentialSource;
+  readonly log: Log;
+}
+
+export interface UpstreamReport {
+  readonly online: boolean;
+  /** When `online` last changed, or the start. */
+  readonly since: string;
+  readonly outages: number;
+  readonly servers: readonly { url: string; up: boolean; problem?: string; connections: number }[];
+  /** All bytes on the uplink, TLS included. */
+  readonly uplink: { received: number; sent: number };
+  /** The bodies of answers, as they crossed the uplink. */
+  readonly received: readonly { agent: string; resource: string; bytes: number }[];
+}
+
+export interface Upstream extends Observable<UpstreamReport> {
+  readonly send: Handler;
+  readonly link: Link;
+  /** Keeps watches open across outages and changes of server. */
+  readonly resuming: Stage;
+  /** Serves a request for `protocol`, its Upgrade header, to the end. Resolves to the status; never rejects. */
+  upgrade(request: ApiRequest, protocol: string, client: Duplex, head: Buffer): Promise<number>;
+  close(): void;
+}
+
+/** A client of the cluster's API servers. It opens nothing before the first request. */
+export function createUpstream(options: UpstreamOptions): Upstream {
+  const { cluster, log } = options;
+  const servers = cluster.servers.map((url) => new ApiServer(new Dialer(url, cluster, options)));
+  const link = new ServerLink(servers, { ...LINK_DEFAULTS, ...options }, log);
+  const sender = new Sender(link, options.credentials);
+
+  function report(): UpstreamReport {
+    const bytes = servers.map(({ dialer }) => dialer.bytes());
+    return {
+      online: link.online,
+      since: link.since.toISOString(),
+      outages: link.outages,
+      servers: link.health.map(({ server: { dialer }, problem }) => ({
+        url: dialer.url.origin,
+        up: problem === undefined,
+        problem,
+        connections: dialer.connections,
+      })),
+      uplink: {
+        received: bytes.reduce((sum, { received }) => sum + received, 0),
+        sent: bytes.reduce((sum, { sent }) => sum + sent, 0),
+      },
+      received: sender.received.samples().map(({ labels, value }) => ({ ...labels, bytes: value })),
+    };
+  }
+
+  return {
+    send: (request) => sender.send(request),
+    link,
+    resuming: resuming(link),
+    upgrade: (request, protocol, client, head) => tunnel(sender.send(request, protocol), client, head),
+    report,
+    metrics: () => metricsOf(report(), link.probes),
+    close: () => link.close(),
+  };
+}
+
+function metricsOf({ online, outages, servers, uplink, received }: UpstreamReport, probes: number): Metric[] {
+  return [
+    {
+      name: 'outpost_link_up',
+      help: 'Whether any API server can be reached.',
+      type: 'gauge',
+      samples: [{ value: +online }],
+    },
+    {
+      name: 'outpost_link_outages_total',
+      help: 'Times that the link went down.',
+      type: 'counter',
+      samples: [{ value: outages }],
+    },
+    { name: 'outpost_link_probes_total', help: 'Health probes sent.', type: 'counter', samples: [{ value: probes }] },
+    {
+      name: 'outpost_upstream_server_up',
+      help: 'Whether this API server can be reached.',
+      type: 'gauge',
+      samples: servers.map(({ url, up }) => ({ labels: { server: url }, value: +up })),
+    },
+    {
+      name: 'outpost_upstream_connections',
+      help: 'Connections open to this API server.',
+      type: 'gauge',
+      samples: servers.map(({ url, connections }) => ({ labels: { server: url }, value: connections })),
+    },
+    {
+      name: 'outpost_uplink_bytes_total',
+      help: 'Bytes to and from the API servers, TLS included.',
+      type: 'counter',
+      samples: Object.entries(uplink).map(([direction, value]) => ({ labels: { direction }, value })),
+    },
+    {
+      name: 'outpost_uplink_body_bytes_total',
+      help: 'Bytes of answers as they crossed the uplink, compressed where they were.',
+      type: 'counter',
+      samples: received.map(({ bytes, ...labels }) => ({ labels, value: bytes })),
+    },
+  ];
+}
