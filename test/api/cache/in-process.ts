@@ -1,0 +1,63 @@
+import { buffer } from 'node:stream/consumers';
+import { openCache } from '../../../src/cache/cache.ts';
+import type { CacheOptions } from '../../../src/cache/options.ts';
+import type { ApiRequest } from '../../../src/kube/handler.ts';
+import { ownRequest } from '../../../src/kube/own-request.ts';
+import { UnreachableError } from '../../../src/kube/status.ts';
+import { protobuf, sharedCluster, tempDir, unique } from '../../support/index.ts';
+
+const ignore = () => {};
+
+/** The cache alone in front of the real server, for tests that need days to pass. */
+export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName = unique('node')) {
+  const cluster = sharedCluster();
+  const node = cluster.client(await cluster.nodeCertificate(nodeName));
+  const pods = cluster.client();
+  const link = { online: true, onChange: () => ignore };
+  const sent: ApiRequest[] = [];
+  const open = new Set<ApiRequest>();
+  const options = {
+    ...{ rootDir: tempDir(), kubeletRootDir: tempDir(), cacheMaxSize: 1 << 30 },
+    ...{ cacheAgents: [], cacheServiceAccounts: [], poolScopeResources: [], ...given },
+  };
+  const cache = await openCache(options, link, { debug: ignore, info: ignore, warn: ignore, error: ignore });
+  const handle = cache.stage(async (request) => {
+    if (!link.online) throw new UnreachableError('the test has cut the link');
+    const { caller, method, body, signal } = request;
+    const headers = { ...request.headers, ...(caller.kind === 'token' && { authorization: caller.authorization }) };
+    sent.push(request);
+    const response = await (caller.kind === 'node' ? node : pods).open(request.url, { method, headers, body, signal });
+    open.add(request);
+    response.on('error', ignore).on('close', () => open.delete(request));
+    return { status: response.statusCode!, headers: response.headers, body: response };
+  });
+
+  const start = (
+    url: string,
+    { token = '', agent = 'kubelet', accept = protobuf, signal = new AbortController().signal } = {},
+  ) => {
+    const caller = token ? ({ kind: 'token', authorization: `Bearer ${token}` } as const) : undefined;
+    return handle({ ...ownRequest('GET', url, { caller, signal, headers: { accept } }), agent });
+  };
+  const ask = async (...args: Parameters<typeof start>) => {
+    const response = await start(...args).catch((error) =>
+      error instanceof UnreachableError ? undefined : Promise.reject(error),
+    );
+    const body = response && (Buffer.isBuffer(response.body) ? response.body : await buffer(response.body));
+    return { status: response?.status ?? 503, text: body?.toString('latin1') ?? '' };
+  };
+
+  return {
+    ...{ cache, link, sent, open, options, nodeName, start, ask },
+    ownPods: `/api/v1/pods?fieldSelector=spec.nodeName%3D${nodeName}`,
+    /** Time passes, and kubelet talks to the server if it can. */
+    async pass(seconds: number) {
+      await ask('/healthz');
+      await cache.tick(seconds);
+    },
+    async offline(...args: Parameters<typeof start>) {
+      link.online = false;
+      return ask(...args).finally(() => Object.assign(link, { online: true }));
+    },
+  };
+}

@@ -1,0 +1,204 @@
+import { randomBytes, randomUUID } from 'node:crypto';
+import { mkdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { afterEach, expect, jest, test } from '@jest/globals';
+import { configMap, eventually, pod, secret, sharedCluster, times, unique } from '../../support/index.ts';
+import { cacheInProcess } from './in-process.ts';
+import { accountOf } from './outage.ts';
+
+const cluster = sharedCluster();
+const { admin } = cluster;
+const day = 24 * 3600;
+let node: Awaited<ReturnType<typeof cacheInProcess>>;
+
+afterEach(async () => {
+  jest.restoreAllMocks();
+  await node.cache.close();
+});
+
+/** A pod with one of everything, each read as kubelet and the pod itself would. */
+async function startPod() {
+  const namespace = await cluster.namespace();
+  const volume = unique('volume');
+  const storage = { accessModes: ['ReadWriteOnce'], storageClassName: '' };
+  const claim = { namespace, name: 'data' };
+  const [fixed, password] = await admin.createAll([
+    { ...configMap({ namespace, name: 'fixed' }), immutable: true },
+    secret({ namespace, name: 'password' }),
+    secret({ namespace, name: 'own' }),
+    {
+      apiVersion: 'v1',
+      kind: 'PersistentVolumeClaim',
+      metadata: claim,
+      spec: { ...storage, volumeName: volume, resources: { requests: { storage: '1Mi' } } },
+    },
+    {
+      apiVersion: 'v1',
+      kind: 'PersistentVolume',
+      metadata: { name: volume },
+      spec: { ...storage, capacity: { storage: '1Mi' }, hostPath: { path: '/data' }, claimRef: claim },
+    },
+  ]);
+  const env = [{ name: 'PASSWORD', valueFrom: { secretKeyRef: { name: 'password', key: 'key' } } }];
+  const volumes = [
+    { name: 'scratch', configMap: { name: 'fixed' } },
+    { name: 'data', persistentVolumeClaim: { claimName: 'data' } },
+  ];
+  const object = await admin.create(pod({ namespace, name: 'web' }, { nodeName: node.nodeName, env, volumes }));
+  await cluster.grant(accountOf(namespace), [{ resources: ['secrets', 'configmaps'] }], namespace);
+  const self = { token: await cluster.token(namespace), agent: 'coredns' };
+  const base = `/api/v1/namespaces/${namespace}`;
+  const reads: Record<string, Parameters<typeof node.ask>> = {
+    configMap: [`${base}/configmaps?fieldSelector=metadata.name%3Dfixed`],
+    secret: [`${base}/secrets?fieldSelector=metadata.name%3Dpassword`],
+    claim: [`${base}/persistentvolumeclaims/data`],
+    volume: [`/api/v1/persistentvolumes/${volume}`],
+    ownSecret: [`${base}/secrets/own`, self],
+    ownList: [`${base}/configmaps`, self],
+  };
+  await node.ask(node.ownPods);
+  for (const read of Object.values(reads))
+    await eventually(async () => expect((await node.ask(...read)).status).toBe(200));
+  const kept = async () => {
+    const names: string[] = [];
+    for (const [name, read] of Object.entries(reads))
+      if ((await node.offline(...read)).status === 200) names.push(name);
+    return names;
+  };
+  return { object, fixed, password, reads, kept };
+}
+
+test('what a pod needs stays for as long as the pod, its Secrets go soon after it, and the rest after a day', async () => {
+  node = await cacheInProcess();
+  const { object, reads, kept } = await startPod();
+  await node.ask('/version');
+  await node.pass(1);
+  await node.pass(day - 10);
+  await node.ask(node.ownPods);
+  await node.pass(10);
+  expect((await node.offline('/version')).status).toBe(503);
+  expect(await kept()).toEqual(Object.keys(reads));
+
+  await admin.delete(object);
+  await node.ask(node.ownPods);
+  await node.pass(1);
+  await eventually(() => node.open.size === 0);
+  await node.pass(60);
+  expect(await kept()).toEqual(['configMap', 'claim', 'volume', 'ownList']);
+  await node.pass(day);
+  expect(await kept()).toEqual([]);
+});
+
+test('nothing ages while the link is down, or when the clock jumps', async () => {
+  node = await cacheInProcess();
+  const { reads, kept } = await startPod();
+  await node.ask('/version');
+  node.link.online = false;
+  await node.pass(400 * day);
+  node.link.online = true;
+  for (const now of [0, Date.UTC(2036, 0)]) {
+    jest.spyOn(Date, 'now').mockReturnValue(now);
+    await node.pass(10);
+    await node.cache.close();
+    node = await cacheInProcess(node.options, node.nodeName);
+    expect((await node.offline('/version')).status).toBe(200);
+  }
+  jest.restoreAllMocks();
+  expect(await kept()).toEqual(Object.keys(reads));
+});
+
+test('the hub keeps fresh what kubelet no longer watches, and fetches what is missing', async () => {
+  node = await cacheInProcess();
+  const { password, fixed, reads } = await startPod();
+  const stale = async (name: string, text: string) => {
+    await node.pass(20);
+    expect((await node.offline(...reads[name])).text).toContain(text);
+  };
+  await node.pass(1);
+  await node.pass(20);
+  await admin.patch(password, { stringData: { key: 'rotated' } });
+  await eventually(() => stale('secret', 'rotated'));
+
+  await admin.delete(fixed);
+  await admin.create({
+    ...configMap(fixed.metadata, { key: 'made anew' }),
+    metadata: { name: 'fixed', namespace: fixed.metadata.namespace },
+    immutable: true,
+  });
+  await admin.patch(reads.claim[0], { metadata: { labels: { changed: 'later' } } });
+  await node.pass(600);
+  await eventually(() => stale('configMap', 'made anew'));
+  await eventually(() => stale('claim', 'later'));
+  expect([...node.open].filter(({ verb }) => verb === 'watch').map(({ target }) => target!.resource)).toEqual([
+    'secrets',
+  ]);
+
+  await node.cache.close();
+  node = await cacheInProcess({}, node.nodeName);
+  await node.ask(node.ownPods);
+  await eventually(() => stale('volume', '/data'));
+});
+
+test("at --cache-max-size the least used views go, and kubelet's last", async () => {
+  node = await cacheInProcess({ cacheMaxSize: 200_000 });
+  const namespace = await cluster.namespace();
+  await cluster.grant(accountOf(namespace), [{ resources: ['configmaps'] }], namespace);
+  const app = { token: await cluster.token(namespace), agent: 'coredns' };
+  await admin.createAll(
+    times(8, (i) => configMap({ namespace, name: `big-${i}` }, { noise: randomBytes(40_000).toString('base64') })),
+  );
+  const path = (i: number) => `/api/v1/namespaces/${namespace}/configmaps/big-${i}`;
+  await node.ask(node.ownPods);
+  for (let i = 0; i < 8; i++) {
+    await node.pass(10);
+    await node.ask(path(i), app);
+    await node.offline(path(0), app);
+    await node.cache.store.flush();
+  }
+  await node.ask(`/api/v1/namespaces/${namespace}/configmaps?labelSelector=!too-large`, app);
+  await node.cache.store.flush();
+
+  const statuses: number[] = [];
+  for (const i of [0, 1, 2, 7]) statuses.push((await node.offline(path(i), app)).status);
+  expect(statuses).toEqual([200, 503, 503, 200]);
+  expect((await node.offline(node.ownPods)).status).toBe(200);
+  expect(node.cache.report().bytes).toBeLessThanOrEqual(200_000);
+  expect(node.cache.report().evicted).toBeGreaterThan(3);
+});
+
+test('one caller keeps at most a thousand views, under whatever questions', async () => {
+  node = await cacheInProcess();
+  const app = { token: await cluster.token(await cluster.namespace()), agent: 'coredns' };
+  await node.ask(node.ownPods);
+  for (let i = 0; i < 1020; i++) await node.ask(`/version?nonce=${i}`, app);
+  expect(node.cache.report().views).toBe(1001);
+  expect((await node.offline('/version?nonce=0', app)).status).toBe(503);
+  expect((await node.offline('/version?nonce=1019', app)).status).toBe(200);
+  expect((await node.offline(node.ownPods)).status).toBe(200);
+});
+
+test('a pod list that lacks a newer pod on disk is not served; the leftovers of older and static pods do not count', async () => {
+  node = await cacheInProcess();
+  const onDisk = (uid: string) => mkdirSync(join(node.options.kubeletRootDir, 'pods', uid), { recursive: true });
+  onDisk(randomUUID());
+  const { object } = await startPod();
+  onDisk(object.metadata.uid);
+  onDisk(randomBytes(16).toString('hex'));
+  await node.cache.close();
+  node = await cacheInProcess(node.options, node.nodeName);
+  expect((await node.offline(node.ownPods)).text).toContain(object.metadata.uid);
+  onDisk(randomUUID());
+  expect((await node.offline(node.ownPods)).status).toBe(503);
+});
+
+test('a shared view stops once nobody reads it, and stays on disk for its readers', async () => {
+  node = await cacheInProcess({ poolScopeResources: [{ group: '', version: 'v1', resource: 'services' }] });
+  const services = '/api/v1/services?resourceVersion=0';
+  await node.ask(services);
+  await eventually(() => expect([...node.open].map(({ verb }) => verb)).toEqual(['watch']));
+  await node.pass(10);
+  expect(node.cache.report().shared).toHaveLength(1);
+  await node.pass(60);
+  await eventually(() => node.open.size === 0);
+  expect((await node.offline(services)).text).toContain('kubernetes');
+});

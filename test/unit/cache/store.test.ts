@@ -1,0 +1,185 @@
+import { randomBytes } from 'node:crypto';
+import { existsSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { expect, test } from '@jest/globals';
+import fc from 'fast-check';
+import Sqlite from 'libsql';
+import { Disk } from '../../../src/cache/store/disk.ts';
+import { type Entry, pack, removes, unpack } from '../../../src/cache/store/entries.ts';
+import type { StoreOptions } from '../../../src/cache/store/protocol.ts';
+import { tempDir, times } from '../../support/index.ts';
+
+const seed = Number(process.env.SEED ?? 1);
+type Objects = Record<string, string>;
+
+const entry = (change: Entry['change'], key: string, text: string): Entry => ({
+  change,
+  key,
+  bytes: Buffer.from(text),
+});
+const noise = (bytes: number) => randomBytes(bytes).toString('base64');
+
+function open(options: Partial<StoreOptions> = {}) {
+  const { directory = tempDir() } = options;
+  const disk = new Disk({ ...options, directory });
+  const snapshot = disk.check(true)!;
+  let version = 0;
+  return {
+    ...{ disk, directory, snapshot, file: join(directory, 'cache.db') },
+    list(id: string, objects: Objects) {
+      const head = { resourceVersion: String(++version) };
+      disk.stage(version, id, pack(Object.entries(objects).map(([key, text]) => entry('LISTED', key, text))).buffer);
+      return disk.commit([], [{ id, head, listing: { id: version, ...head } }]);
+    },
+    append: (id: string, entries: Entry[]) =>
+      disk.commit([], [{ id, head: { resourceVersion: String(++version) }, events: pack(entries).buffer }]),
+    read(id: string) {
+      const objects: Objects = {};
+      for (const it of unpack(Buffer.from(disk.read(id).entries))) {
+        if (removes(it)) delete objects[it.key];
+        else objects[it.key] = it.bytes.toString();
+      }
+      return objects;
+    },
+  };
+}
+
+/** Puts everything into the main file, as after a long quiet time. */
+function checkpoint(file: string) {
+  new Sqlite(file).exec('PRAGMA wal_checkpoint(TRUNCATE)');
+  return readFileSync(file);
+}
+
+function reopened(from: string, bytes: Buffer) {
+  const directory = tempDir();
+  writeFileSync(join(directory, 'key'), readFileSync(join(from, 'key')));
+  writeFileSync(join(directory, 'cache.db'), bytes);
+  return open({ directory });
+}
+
+test('after any lists and events, with the rewrites between them, a view reads as it should', () => {
+  const key = fc.constantFrom('a', 'b', 'c', 'ns/d', 'ü');
+  const text = fc.constantFrom('x', 'y', noise(15_000), noise(15_000));
+  const step = fc.oneof(
+    fc.dictionary(key, text, { noNullPrototype: true }),
+    fc.array(fc.tuple(key, fc.option(text)), { minLength: 1, maxLength: 4 }),
+  );
+  const store = open();
+  fc.assert(
+    fc.property(fc.array(step, { maxLength: 25 }), (steps) => {
+      let model: Objects = {};
+      store.list('view', model);
+      for (const change of steps) {
+        if (Array.isArray(change)) {
+          store.append(
+            'view',
+            change.map(([name, value]) => entry(value ? 'MODIFIED' : 'DELETED', name, value ?? '')),
+          );
+          for (const [name, value] of change) value ? Object.assign(model, { [name]: value }) : delete model[name];
+        } else {
+          model = { ...change };
+          store.list('view', change);
+        }
+        expect(store.read('view')).toEqual(model);
+      }
+    }),
+    { seed, numRuns: 40 },
+  );
+});
+
+test('a list writes only the objects that changed, after a restart too', () => {
+  const objects = Object.fromEntries(times(200, (i) => [`object-${i}`, noise(3000)]));
+  const first = open();
+  first.list('view', objects);
+  checkpoint(first.file);
+  const second = open({ directory: first.directory });
+  second.list('view', { ...objects, 'object-7': noise(3000) });
+  expect(statSync(`${first.file}-wal`).size).toBeLessThan(20_000);
+  expect(Object.keys(second.read('view'))).toHaveLength(200);
+});
+
+test('endless events do not grow a view', () => {
+  const store = open();
+  store.list('view', { lease: 'start' });
+  const sizes = times(500, () => store.append('view', [entry('MODIFIED', 'lease', noise(1000))]).storedBytes[0][1]);
+  expect(Math.max(...sizes)).toBeLessThan(40_000);
+});
+
+test('a list that another one overtook is given up rather than mixed with it', () => {
+  const store = open();
+  store.list('view', { a: 'same', b: 'old' });
+  store.disk.stage(99, 'view', pack([entry('LISTED', 'a', 'same'), entry('LISTED', 'b', 'new')]).buffer);
+  store.list('view', { a: 'other', b: 'old' });
+  const head = { resourceVersion: '9' };
+  expect(store.disk.commit([], [{ id: 'view', head, listing: { id: 99, ...head } }]).lost).toEqual(['view']);
+  expect(() => store.read('view')).toThrow('missing');
+});
+
+test('with any bit flipped or the file cut short, the store opens and each view is whole or unknown', () => {
+  const original = open();
+  const views = { one: { a: noise(2000), b: noise(2000) }, two: { c: noise(500) } };
+  for (const [id, objects] of Object.entries(views)) original.list(id, { ...objects, gone: 'soon' });
+  for (const id of Object.keys(views)) original.append(id, [entry('DELETED', 'gone', '')]);
+  const bytes = checkpoint(original.file);
+  const outcomes = new Set<string>();
+  fc.assert(
+    fc.property(fc.nat(bytes.length * 8 - 1), fc.nat(9), (bit, kind) => {
+      const damaged = Buffer.from(kind === 0 ? bytes.subarray(0, bit >> 3) : bytes);
+      damaged[bit >> 3] ^= 1 << (bit & 7);
+      const store = reopened(original.directory, damaged);
+      for (const [id, objects] of Object.entries(views)) {
+        let read: Objects | undefined;
+        try {
+          read = store.read(id);
+        } catch {}
+        if (read) expect(read).toEqual(objects);
+        outcomes.add(read ? 'whole' : 'unknown');
+      }
+      store.disk.close();
+    }),
+    { seed, numRuns: 150 * Number(process.env.FUZZ_SCALE ?? 1) },
+  );
+  expect(outcomes).toEqual(new Set(['whole', 'unknown']));
+});
+
+test.each([
+  ['a file that is not a database', (file: string) => writeFileSync(file, noise(5000))],
+  ['a truncated file', (file: string) => truncateSync(file, 1500)],
+  ['a lost key', (file: string) => rmSync(join(file, '../key'))],
+])('%s is set aside, and the store starts empty', (_, harm) => {
+  const original = open();
+  original.list('view', { a: noise(9000) });
+  const copy = reopened(original.directory, checkpoint(original.file));
+  const directory = tempDir();
+  for (const name of ['key', 'cache.db'])
+    writeFileSync(join(directory, name), readFileSync(join(copy.directory, name)));
+  harm(join(directory, 'cache.db'));
+  const store = open({ directory });
+  expect(store.snapshot).toEqual({ records: [], views: [], damage: [expect.stringContaining('cache.db.damaged')] });
+  expect(existsSync(`${store.file}.damaged`)).toBe(true);
+  store.list('view', { b: 'new' });
+  expect(store.read('view')).toEqual({ b: 'new' });
+});
+
+test('a key file may be saved with a BOM and CRLF; one that is missing or short costs no data', () => {
+  const keyFile = join(tempDir(), 'key');
+  const key = randomBytes(32).toString('hex');
+  writeFileSync(keyFile, key);
+  const { directory, list } = open({ keyFile });
+  list('view', { a: 'kept' });
+  expect(existsSync(join(directory, 'key'))).toBe(false);
+  rmSync(keyFile);
+  expect(() => open({ directory, keyFile })).toThrow(keyFile);
+  writeFileSync(keyFile, 'short');
+  expect(() => open({ directory, keyFile })).toThrow('shorter than 32 bytes');
+  writeFileSync(keyFile, `\uFEFF${key}\r\n`);
+  expect(open({ directory, keyFile }).read('view')).toEqual({ a: 'kept' });
+});
+
+test("a later version's file is left alone", () => {
+  const store = open();
+  store.list('view', { a: 'kept' });
+  new Sqlite(store.file).exec("DELETE FROM seal WHERE name = 'format 1'; PRAGMA user_version = 2");
+  expect(() => open({ directory: store.directory })).toThrow('from a later version');
+  expect(existsSync(`${store.file}.damaged`)).toBe(false);
+});
