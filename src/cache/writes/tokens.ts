@@ -26,6 +26,15 @@ const tokenFields = fields<TokenRequest>([
   'status.expirationTimestamp',
 ]);
 
+function savedIn(store: Store): Table<Saved> {
+  return store.table('pod-tokens');
+}
+
+/** The uids of the pods that would get a token offline. */
+export function podsWithTokens(store: Store): Set<string> {
+  return new Set(Array.from(savedIn(store).values(), ({ pod }) => pod));
+}
+
 /** Remembers the tokens that kubelet gets for its pods, without which no pod starts, and gives them again offline. */
 export class TokenReplay {
   replayed = 0;
@@ -36,7 +45,7 @@ export class TokenReplay {
   readonly #onIssue: (owner: string, authorization: string) => void;
 
   constructor(store: Store, callers: Callers, onIssue: (owner: string, authorization: string) => void) {
-    this.#saved = store.table('pod-tokens');
+    this.#saved = savedIn(store);
     this.#audiences = store.table('audiences');
     this.#callers = callers;
     this.#onIssue = onIssue;
