@@ -74,6 +74,7 @@ test('what a pod needs stays for as long as the pod, its Secrets go soon after i
   await node.ask('/version');
   await node.pass(1);
   await node.pass(day - 10);
+  expect(node.cache.report().views).toBeGreaterThan(Object.keys(reads).length + 1);
   await node.ask(node.ownPods);
   await node.pass(10);
   expect((await node.offline('/version')).status).toBe(503);
@@ -129,9 +130,8 @@ test('the hub keeps fresh what kubelet no longer watches, and fetches what is mi
   await node.pass(600);
   await eventually(() => stale('configMap', 'made anew'));
   await eventually(() => stale('claim', 'later'));
-  expect([...node.open].filter(({ verb }) => verb === 'watch').map(({ target }) => target!.resource)).toEqual([
-    'secrets',
-  ]);
+  const watched = [...node.open].filter(({ verb }) => verb === 'watch').map(({ options }) => options.fieldSelector);
+  expect(watched.sort()).toEqual(['metadata.name=kube-root-ca.crt', 'metadata.name=password']);
 
   await node.cache.close();
   node = await cacheInProcess({}, node.nodeName);
