@@ -6,15 +6,16 @@ import {
   mkdtempSync,
   readdirSync,
   readFileSync,
+  realpathSync,
   renameSync,
   rmSync,
   symlinkSync,
+  unlinkSync,
   writeFileSync,
 } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { parseArgs } from 'node:util';
-import { build } from 'esbuild';
 
 const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
 const { name, version, dependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
@@ -25,6 +26,8 @@ const entries = {
   'pki-maker': 'src/node/pki/maker.ts',
 };
 
+if (wanted.package) mendGlobalGitInstall();
+const { build } = await import('esbuild');
 rmSync('dist', { recursive: true, force: true });
 const { metafile } = await build({
   entryPoints: Object.fromEntries(Object.entries(entries).filter(([, source]) => existsSync(source))),
@@ -45,6 +48,20 @@ if (wanted.package || wanted.tarball) {
   writeLicences();
 }
 if (wanted.tarball) await writeTarball();
+
+/**
+ * Under `npm install --global GIT_URL`, the install that should fetch the build tools into npm's temporary clone is
+ * global too. It fetches none, and puts a link to the clone, which is about to go, where the package belongs.
+ */
+function mendGlobalGitInstall() {
+  const prefix = process.env.npm_config_global_prefix;
+  if (!prefix || !process.cwd().includes('/_cacache/')) return;
+  const target = join(prefix, 'lib/node_modules', name);
+  if (!existsSync(target) || realpathSync(target) !== process.cwd()) return;
+  execFileSync('npm', ['ci', '--global=false', '--prefix=.', '--include=dev', '--ignore-scripts', '--no-audit']);
+  unlinkSync(target);
+  mkdirSync(target);
+}
 
 function writeFilterTypes() {
   const flags = ['--ignoreConfig', '--declaration', '--emitDeclarationOnly', '--outDir', 'dist'];
