@@ -111,7 +111,7 @@ export class Filtering implements Observable<FilteringReport> {
   }
 
   report(): FilteringReport {
-    return this.#record.report(this.#selection);
+    return { ...this.#record.report(this.#selection), correctingEndpoints: this.#localPods?.holding ?? false };
   }
 
   metrics(): Metric[] {

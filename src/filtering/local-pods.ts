@@ -48,10 +48,11 @@ export class LocalPods {
       clearTimeout(this.#release);
       for (const { timer } of this.#justRead.values()) clearTimeout(timer);
     };
-    if (!link.online || this.#holding) this.#hold();
+    if (!link.online || this.holding) this.#hold();
   }
 
-  get #holding(): boolean {
+  /** From the start of an outage until the cluster has caught up. */
+  get holding(): boolean {
     return this.#flags.has('holding');
   }
 
@@ -67,7 +68,7 @@ export class LocalPods {
 
   /** An EndpointSlice has passed, and did or did not need correcting. */
   noticed(slice: string, corrected: boolean): void {
-    if (!this.#holding || corrected === this.#disputed.has(slice)) return;
+    if (!this.holding || corrected === this.#disputed.has(slice)) return;
     if (corrected) this.#disputed.add(slice);
     else this.#disputed.delete(slice);
     this.#releaseAfter(AGREED_FOR_MS);
@@ -112,12 +113,12 @@ export class LocalPods {
       const all = [...this.#said];
       this.#said.delete((all.find(([, { ready }]) => !ready) ?? all[0])?.[0] as string);
     }
-    if (this.#holding) this.#publish(new Map(this.#said));
+    if (this.holding) this.#publish(new Map(this.#said));
   }
 
   #hold(): void {
-    if (this.#link.online && !this.#holding) return;
-    if (!this.#holding) this.#flags.set('holding', true);
+    if (this.#link.online && !this.holding) return;
+    if (!this.holding) this.#flags.set('holding', true);
     this.#publish(new Map(this.#said));
     this.#releaseAfter(VERDICT_WITHIN_MS);
   }

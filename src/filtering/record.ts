@@ -19,6 +19,8 @@ export interface FilteringProblem {
 export interface FilteringReport {
   readonly filters: readonly { name: string; enabled: boolean; agents: readonly string[]; failures: number }[];
   readonly problems: readonly FilteringProblem[];
+  /** `localendpoints` goes by kubelet's word rather than the cluster's. */
+  readonly correctingEndpoints: boolean;
 }
 
 const LOG_FAILURES_EVERY_MS = 60_000;
@@ -66,7 +68,7 @@ export class FilterRecord {
     this.#mistakes = mistakes;
   }
 
-  report(selection: readonly Selected[]): FilteringReport {
+  report(selection: readonly Selected[]): Pick<FilteringReport, 'filters' | 'problems'> {
     const failed = this.#objects.samples().filter(({ labels }) => labels.result === 'failed');
     const dependents = (input: string): string[] =>
       selection
