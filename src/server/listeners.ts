@@ -36,6 +36,11 @@ export interface ListenersOptions {
   readonly logRequests: boolean;
 }
 
+export interface ListenersReport extends TrafficReport {
+  readonly connections: number;
+  readonly openRequests: number;
+}
+
 /** The two proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
 export class Listeners {
   readonly #options: ListenersOptions;
@@ -87,7 +92,7 @@ export class Listeners {
     connections.destroy();
   }
 
-  report(): TrafficReport & { connections: number; openRequests: number } {
+  report(): ListenersReport {
     const { traffic, connections } = this.#front;
     return { ...traffic.report(), connections: connections.all.size, openRequests: connections.requests().length };
   }

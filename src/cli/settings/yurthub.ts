@@ -9,5 +9,6 @@ export const yurthubSettings = {
   minRequestTimeout: ignored('a watch lasts as long as its client asks'),
   maxRequestsInFlight: ignored('the limits are fixed, and count each caller apart'),
   profiling: ignored('a profile of the heap would show Secrets on the admin port', toggle),
+  enableNodePool: ignored('pools come from node labels; see --enable-pool-service-topology', toggle),
   hostControlPlaneAddress: text('Refused: it belongs to --working-mode=local.'),
 };

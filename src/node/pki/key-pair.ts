@@ -23,13 +23,18 @@ export function validityOf(cert: string): { from: number; to: number } {
   return { from: Date.parse(validFrom), to: Date.parse(validTo) };
 }
 
-/** Throws unless the files hold a certificate and its key. */
-export function readKeyPair(certFile: string, keyFile: string = certFile): KeyPair {
-  const chain = certificatesIn(readFileSync(certFile, 'utf8'));
-  if (!chain[0]) throw new Error(`${certFile} holds no PEM certificate`);
-  const key = createPrivateKey(readFileSync(keyFile));
-  if (!chain[0].checkPrivateKey(key)) throw new Error(`the key in ${keyFile} is not the certificate's`);
+/** Throws unless the texts hold a certificate and its key. `where` names the certificate in the error. */
+export function parseKeyPair(certPem: string, keyPem: string, where: string): KeyPair {
+  const chain = certificatesIn(certPem);
+  if (!chain[0]) throw new Error(`${where} holds no PEM certificate`);
+  if (!keyPem.includes('PRIVATE KEY-----')) throw new Error(`there is no PEM private key for ${where}`);
+  const key = createPrivateKey(keyPem);
+  if (!chain[0].checkPrivateKey(key)) throw new Error(`the key is not that of ${where}`);
   return { cert: chain.join(''), key: key.export({ type: 'pkcs8', format: 'pem' }) as string };
+}
+
+export function readKeyPair(certFile: string, keyFile: string = certFile): KeyPair {
+  return parseKeyPair(readFileSync(certFile, 'utf8'), readFileSync(keyFile, 'utf8'), certFile);
 }
 
 /** A pair that the hub saved itself, and can replace if it is lost. */

@@ -1,16 +1,9 @@
 import { X509Certificate } from 'node:crypto';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import { SERVICE_NAMES } from '../../kube/service-names.ts';
 import type { Log } from '../../telemetry.ts';
 import { certificatesIn, type KeyPair, readSavedPair, saver } from './key-pair.ts';
-
-/** Some clients ask for one of these rather than for the address in their environment. */
-export const SERVICE_NAMES = [
-  'kubernetes',
-  'kubernetes.default',
-  'kubernetes.default.svc',
-  'kubernetes.default.svc.cluster.local',
-];
 
 export interface LocalCa {
   /** PEM, also in `ca.crt`. */

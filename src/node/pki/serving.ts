@@ -2,11 +2,12 @@ import type { X509Certificate } from 'node:crypto';
 import { join } from 'node:path';
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
+import { SERVICE_NAMES } from '../../kube/service-names.ts';
 import { SettingError } from '../../kube/setting-error.ts';
-import type { Log } from '../../telemetry.ts';
+import type { Log, Metric, Observable } from '../../telemetry.ts';
 import { KeptCertificate } from './kept-certificate.ts';
 import { certificatesIn, type KeyPair, readKeyPair, validityOf } from './key-pair.ts';
-import { covers, type LocalCa, SERVICE_NAMES } from './local-ca.ts';
+import { covers, type LocalCa } from './local-ca.ts';
 
 const CHECK_MS = 5000;
 
@@ -60,7 +61,7 @@ export function readGivenPair(settings: ServingSettings): KeyPair | undefined {
 }
 
 /** What pods are shown: a certificate signed by the cluster while there is a valid one, else the local CA's. */
-export class ServingCertificate {
+export class ServingCertificate implements Observable<ServingReport> {
   current: KeyPair;
   readonly #options: ServingOptions;
   readonly #listeners = new Set<() => void>();
@@ -114,6 +115,24 @@ export class ServingCertificate {
       expires: signed && new Date(validityOf(signed.cert).to).toISOString(),
       problem: this.#problem(),
     };
+  }
+
+  metrics(): Metric[] {
+    const { expires, problem } = this.report();
+    return [
+      {
+        name: 'outpost_serving_certificate_expiry_timestamp_seconds',
+        help: "When the cluster-signed serving certificate expires. The local CA's never does.",
+        type: 'gauge',
+        samples: expires ? [{ value: Date.parse(expires) / 1000 }] : [],
+      },
+      {
+        name: 'outpost_serving_certificate_ok',
+        help: 'Whether pods are shown the kind of certificate that the settings ask for, and it can be renewed.',
+        type: 'gauge',
+        samples: [{ value: problem ? 0 : 1 }],
+      },
+    ];
   }
 
   #signed(): KeyPair | undefined {

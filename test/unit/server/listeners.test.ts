@@ -132,19 +132,19 @@ test('stopping lets a request that is under way finish', async () => {
 });
 
 test('an HTTP/2 body that is reset halfway is never taken for whole', async () => {
-  let outcome: unknown;
-  await start((request) =>
-    echo(request)
-      .finally(() => (outcome ??= 'whole'))
-      .catch((error) => Promise.reject((outcome = error))),
-  );
+  const outcomes: Promise<unknown>[] = [];
+  await start((request) => {
+    const answer = echo(request);
+    outcomes.push(answer);
+    return answer;
+  });
   const controller = new AbortController();
   const stream = session().request({ ':path': '/api/v1/x', ':method': 'POST' }, { signal: controller.signal });
   stream.on('error', () => {}).write('half');
   await eventually(() => front.seen.length === 1);
   controller.abort();
-  await eventually(() => outcome !== undefined && front.listeners.report().openRequests === 0);
-  expect(outcome).not.toBe('whole');
+  await expect(outcomes[0]).rejects.toBeDefined();
+  await eventually(() => front.listeners.report().openRequests === 0);
 });
 
 describe('limits', () => {

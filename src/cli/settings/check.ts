@@ -1,0 +1,66 @@
+import { builtInFilters } from '../../../filters/index.ts';
+import { selectFilters } from '../../filtering/selection.ts';
+import type { HubOptions } from '../../hub.ts';
+import { SettingError } from '../../kube/setting-error.ts';
+import { openCredentials } from '../../node/credentials/credentials.ts';
+import { readGivenPair } from '../../node/pki/serving.ts';
+import type { Log } from '../../telemetry.ts';
+import type { Settings } from './index.ts';
+import { settingsTable } from './index.ts';
+import { flagOf, type Table } from './kinds.ts';
+
+const ANY_ADDRESS = ['0.0.0.0', '::'];
+
+/**
+ * Reads the files that the settings name, and throws a `SettingError` where the hub would not start on them. It writes
+ * and sends nothing. The `credentials` in the result follow their files until they are closed.
+ */
+export async function checkSettings(settings: Settings, log: Log): Promise<HubOptions> {
+  refuseLocalMode(settings);
+  checkPorts(settings);
+  const addresses = addressesOf(settings);
+  const selection = await selectFilters(builtInFilters, settings);
+  const credentials = await openCredentials(settings, log);
+  const { nodeName, cluster } = credentials;
+  if (!nodeName) throw new SettingError('--node-name is needed, because the credentials do not name a node');
+  readGivenPair({ ...settings, ...addresses, clusterCa: cluster.ca });
+  return { ...settings, ...addresses, selection, credentials, nodeName, log };
+}
+
+export function ignoredSettings(settings: Readonly<Record<string, unknown>>): { flag: string; why: string }[] {
+  return Object.entries(settingsTable as Table).flatMap(([key, { ignored }]) =>
+    ignored && settings[key] !== undefined ? [{ flag: `--${flagOf(key)}`, why: ignored }] : [],
+  );
+}
+
+export function addressesOf(settings: Settings): Pick<HubOptions, 'address' | 'secureAddresses'> {
+  const { enableDummyIf, dummyIfIp, dummyIfName, bindProxyAddress } = settings;
+  const [flag, address] = enableDummyIf ? ['--dummy-if-ip', dummyIfIp] : ['--bind-proxy-address', bindProxyAddress];
+  if (ANY_ADDRESS.includes(address))
+    throw new SettingError(`${flag}: pods cannot be sent to ${address}; name one address`);
+  if (enableDummyIf && !/^\w[\w.-]{0,14}$/.test(dummyIfName)) {
+    throw new SettingError(
+      `--dummy-if-name: ${JSON.stringify(dummyIfName)} is not 1 to 15 letters, digits, dots and dashes`,
+    );
+  }
+  const covered = bindProxyAddress === address || bindProxyAddress === (address.includes(':') ? '::' : '0.0.0.0');
+  return {
+    address,
+    secureAddresses: covered || bindProxyAddress === '::' ? [bindProxyAddress] : [address, bindProxyAddress],
+  };
+}
+
+function refuseLocalMode({ workingMode, hostControlPlaneAddress }: Settings): void {
+  const why = "the hub is no load balancer for a hosted control plane, so it lacks Yurthub's local mode";
+  if (workingMode === 'local') throw new SettingError(`--working-mode=local: ${why}`);
+  if (hostControlPlaneAddress) throw new SettingError(`--host-control-plane-address: ${why}`);
+}
+
+function checkPorts({ proxyPort, proxySecurePort, servePort }: Settings): void {
+  const ports = [proxyPort, proxySecurePort, servePort];
+  if (new Set(ports).size < ports.length) {
+    throw new SettingError(
+      `--proxy-port, --proxy-secure-port and --serve-port must differ, but are ${ports.join(', ')}`,
+    );
+  }
+}

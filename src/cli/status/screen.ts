@@ -1,0 +1,154 @@
+import type { CacheReport } from '../../cache/report.ts';
+import type { HubStatus } from '../../hub.ts';
+import { hostPort } from '../../server/listen.ts';
+import { columns, formatAge, formatSize } from '../columns.ts';
+
+const MAX_ROWS = 6;
+
+type Row = (string | number)[];
+
+/** What `outpost status` prints. A line that starts with "!" needs attention. */
+export function statusScreen(status: HubStatus, now: number): string {
+  const { version, nodeName, workingMode, uptimeSeconds, memoryBytes, address, securePort, proxyPort } = status;
+  const sections: [string, (string | undefined)[]][] = [
+    [
+      'Hub',
+      [
+        `${version} on ${nodeName}, ${workingMode} mode, up ${formatAge(uptimeSeconds)}, ${formatSize(memoryBytes)} of memory`,
+      ],
+    ],
+    ['Listening', [`http://127.0.0.1:${proxyPort} for kubelet, https://${hostPort(address, securePort)} for pods`]],
+    ['Link', linkLines(status, now)],
+    ['Credentials', credentialLines(status, now)],
+    ['Serving', servingLines(status, now)],
+    ['Filters', filterLines(status)],
+    ['Cache', status.cache ? cacheLines(status.cache) : ['none in cloud mode']],
+    ['Outbox', [status.cache && outboxLine(status.cache)]],
+    ['Traffic', [trafficLine(status)]],
+  ];
+  const rows = sections.flatMap(([title, lines]) =>
+    lines.filter((line) => line !== undefined).map((line, i) => [i === 0 ? title : '', line]),
+  );
+  return [columns(rows), agentTable(status), missTable(status, now)].filter(Boolean).join('\n');
+}
+
+function alarm(problem: string | false | undefined): string | undefined {
+  return problem ? `! ${problem}` : undefined;
+}
+
+function ago(time: string, now: number): string {
+  return formatAge((now - Date.parse(time)) / 1000);
+}
+
+function expiry(time: string | undefined, now: number): string {
+  if (!time) return '';
+  const left = (Date.parse(time) - now) / 1000;
+  return left > 0 ? `, expires in ${formatAge(left)}` : `, expired ${ago(time, now)} ago`;
+}
+
+function count(amount: number, noun: string): string {
+  return `${amount} ${noun}${amount === 1 ? '' : 's'}`;
+}
+
+function linkLines({ link }: HubStatus, now: number): (string | undefined)[] {
+  const state = `${link.online ? 'online' : '! offline'} for ${ago(link.since, now)}, ${count(link.outages, 'outage')} since the start`;
+  return [state, ...link.servers.map(({ url, problem }) => alarm(problem && `${url}: ${problem}`) ?? `${url} is up`)];
+}
+
+function credentialLines({ credentials }: HubStatus, now: number): (string | undefined)[] {
+  const { kind, source, expires, problem } = credentials;
+  return [`${kind} from ${source}${expiry(expires, now)}`, alarm(problem)];
+}
+
+function servingLines({ serving }: HubStatus, now: number): (string | undefined)[] {
+  const sources = {
+    local: 'certificate from the local CA, never expires',
+    cluster: `certificate from the cluster${expiry(serving.expires, now)}`,
+    file: `certificate from --tls-cert-file${expiry(serving.expires, now)}`,
+  };
+  return [sources[serving.source], alarm(serving.problem)];
+}
+
+function filterLines({ filtering: { filters, problems } }: HubStatus): (string | undefined)[] {
+  const names = (enabled: boolean): string[] => filters.filter((it) => it.enabled === enabled).map(({ name }) => name);
+  const wrapped = (label: string, all: string[]): string[] =>
+    (all.length > 0 && `${label}: ${all.join(', ')}`.match(/\S.{0,68}(?=\s|$)|\S+/g)) || [];
+  return [
+    ...wrapped('on', names(true)),
+    ...wrapped('off', names(false)),
+    ...filters.map(({ name, failures }) => alarm(failures > 0 && `${name} failed on ${count(failures, 'object')}`)),
+    ...problems.map(({ input, reason, filters: needing, message }) => {
+      const what = reason === 'mistake' ? input : `input ${input} is ${reason}`;
+      return alarm(`${what}${needing.length > 0 ? ` (for ${needing.join(', ')})` : ''}: ${message}`);
+    }),
+  ];
+}
+
+function cacheLines(cache: CacheReport): (string | undefined)[] {
+  const { views, bytes, maxBytes, ageSeconds, hits, misses, shared, behind, damaged, problem } = cache;
+  const age = ageSeconds === undefined ? '' : `, last confirmed ${formatAge(ageSeconds)} ago`;
+  const sharing = shared.map(
+    ({ resource, encoding, readers }) => `${resource} in ${encoding} (${count(readers, 'reader')})`,
+  );
+  return [
+    `${count(views, 'view')}, ${formatSize(bytes)} of ${formatSize(maxBytes)}${age}`,
+    `offline reads: ${hits} answered, ${misses} missed`,
+    sharing.length > 0 ? `shared: ${sharing.join(', ')}` : undefined,
+    ...shared.map((view) => alarm(view.problem && `${view.resource} is not shared: ${view.problem}`)),
+    alarm(behind > 0 && `${count(behind, 'view')} behind, of no use offline until read again`),
+    alarm(damaged > 0 && `damage found ${count(damaged, 'time')}; run outpost cache verify`),
+    alarm(problem && `nothing is being saved: ${problem}`),
+  ];
+}
+
+function outboxLine({ outbox }: CacheReport): string {
+  return `${count(outbox.events, 'Event')} waiting, ${outbox.delivered} delivered, ${outbox.dropped} dropped`;
+}
+
+function sum(items: readonly { bytes: number }[]): string {
+  return formatSize(items.reduce((total, { bytes }) => total + bytes, 0));
+}
+
+function trafficLine({ link: { uplink }, traffic }: HubStatus): string {
+  const wire = `uplink ${formatSize(uplink.received)} in, ${formatSize(uplink.sent)} out`;
+  return `${wire}; ${sum(traffic.served)} served; ${count(traffic.openRequests, 'open request')}`;
+}
+
+/** The hub's own reads, shared watches among them, cost the uplink and serve nobody, so both sides name agents. */
+function agentTable({ link: { received }, traffic: { agents, served } }: HubStatus): string {
+  const both = [...served, ...received].sort((a, b) => b.bytes - a.bytes);
+  const rows = [...new Set(both.map(({ agent }) => agent))].map((name): Row => {
+    const own = <T extends { agent: string }>(items: readonly T[]): T[] => items.filter(({ agent }) => agent === name);
+    const [seen] = own(agents);
+    const top = own(both).find(({ resource }) => resource !== '')?.resource;
+    const share = (items: typeof served): string => sum(own(items).filter(({ resource }) => resource === top));
+    const mostly = top ? `${top} (${share(received)} / ${share(served)})` : '';
+    return [
+      name,
+      seen?.requests ?? '-',
+      seen ? `${formatAge(seen.idleSeconds)} ago` : '-',
+      sum(own(received)),
+      sum(own(served)),
+      mostly,
+    ];
+  });
+  return table(['AGENT', 'REQUESTS', 'LAST', 'UPLINK', 'SERVED', 'MOSTLY'], rows);
+}
+
+function missTable({ cache }: HubStatus, now: number): string {
+  const rows = (cache?.recentMisses ?? []).map(
+    ({ agent, verb, resource, count: times, last, why }): Row => [
+      `${verb} ${resource}`,
+      agent,
+      times,
+      `${ago(last, now)} ago`,
+      why,
+    ],
+  );
+  return table(['MISSED OFFLINE', 'AGENT', 'TIMES', 'LAST', 'WHY'], rows);
+}
+
+function table(heading: Row, rows: Row[]): string {
+  const more = rows.length > MAX_ROWS ? `and ${rows.length - MAX_ROWS} more; -o json has them all\n` : '';
+  return rows.length > 0 ? columns([heading, ...rows.slice(0, MAX_ROWS)]) + more : '';
+}

@@ -1,0 +1,167 @@
+import { join } from 'node:path';
+import { type Cache, openCache } from './cache/cache.ts';
+import type { CacheReport } from './cache/report.ts';
+import type { Settings } from './cli/settings/index.ts';
+import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
+import type { FilteringReport } from './filtering/record.ts';
+import type { Selected } from './filtering/selection.ts';
+import { compose } from './kube/handler.ts';
+import type { Credentials, CredentialsReport } from './node/credentials/credentials.ts';
+import { keepInterface } from './node/interface.ts';
+import type { KeyPair } from './node/pki/key-pair.ts';
+import { openLocalCa } from './node/pki/local-ca.ts';
+import { ServingCertificate, type ServingReport } from './node/pki/serving.ts';
+import { claimRootDir } from './node/root-dir.ts';
+import { serveAdmin } from './server/admin.ts';
+import { hostPort } from './server/listen.ts';
+import { Listeners, type ListenersReport } from './server/listeners.ts';
+import { gauge, type Histogram } from './server/metrics.ts';
+import type { Log, Metric } from './telemetry.ts';
+import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
+import { VERSION } from './version.ts';
+
+/** The settings, and what follows from them taken together. */
+export interface HubOptions extends Settings {
+  readonly nodeName: string;
+  /** The hub's address for pods. */
+  readonly address: string;
+  readonly secureAddresses: readonly string[];
+  readonly selection: readonly Selected[];
+  readonly credentials: Credentials;
+  readonly log: Log;
+}
+
+/** The answer of /v1/status. */
+export interface HubStatus {
+  readonly version: string;
+  readonly nodeName: string;
+  readonly workingMode: string;
+  readonly address: string;
+  readonly securePort: number;
+  readonly proxyPort: number;
+  readonly uptimeSeconds: number;
+  readonly memoryBytes: number;
+  readonly link: UpstreamReport;
+  readonly credentials: CredentialsReport;
+  readonly serving: ServingReport;
+  readonly filtering: FilteringReport;
+  /** Absent in cloud mode. */
+  readonly cache?: CacheReport;
+  readonly traffic: ListenersReport;
+}
+
+export interface Hub {
+  /** Drains, and commits the cache. */
+  close(): Promise<void>;
+}
+
+type Parts = {
+  readonly upstream: Upstream;
+  readonly serving: ServingCertificate;
+  readonly filtering: Filtering;
+  readonly cache: Cache | undefined;
+  readonly listeners: Listeners;
+};
+
+/** Resolves once the hub answers, which needs no API server. */
+export async function startHub(options: HubOptions, logRequests: boolean): Promise<Hub> {
+  const { nodeName, address, proxyPort, proxySecurePort, credentials, log } = options;
+  await claimRootDir(options.rootDir, log);
+  let parts: Parts | undefined;
+  let notReady: string | undefined = 'starting';
+  await serveAdmin({
+    ...options,
+    notReady: () => notReady,
+    metrics: () => (parts ? metricsOf(options, parts) : []),
+    status: () => statusOf(options, parts as Parts),
+  });
+
+  parts = await assemble(options, logRequests);
+  const { upstream, serving, filtering, cache, listeners } = parts;
+  await listeners.listen();
+  serving.start();
+  notReady = undefined;
+  const ports = { kubelet: `http://127.0.0.1:${proxyPort}`, pods: `https://${hostPort(address, proxySecurePort)}` };
+  log.info({ version: VERSION, nodeName, ...ports }, 'the hub is ready');
+
+  return {
+    async close(): Promise<void> {
+      notReady = 'stopping';
+      await listeners.close();
+      for (const part of [serving, filtering]) part.close();
+      await cache?.close();
+      for (const part of [upstream, credentials]) part.close();
+    },
+  };
+}
+
+/** The node's own client of the API servers. */
+export function connect(options: Settings & Pick<HubOptions, 'credentials' | 'log'>): Upstream {
+  const { credentials } = options;
+  credentials.start((given) => createUpstream({ ...options, ...given }));
+  return createUpstream({ ...options, cluster: credentials.cluster });
+}
+
+/** What the filters know of the hub. */
+export function hubFacts(options: HubOptions, localCa: string): FilteringOptions['hub'] {
+  const { hostname, port } = options.credentials.cluster.servers[0] as URL;
+  const apiServer = { host: hostname.replace(/^\[|\]$/g, ''), port: Number(port || 443) };
+  return { host: options.address, port: options.proxySecurePort, nodeName: options.nodeName, localCa, apiServer };
+}
+
+async function assemble(options: HubOptions, logRequests: boolean): Promise<Parts> {
+  const { address, credentials, log } = options;
+  const upstream = connect(options);
+  const { link, send } = upstream;
+  const [cache, local] = await Promise.all([
+    options.workingMode === 'edge' ? openCache(options, link, log) : undefined,
+    openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
+    options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
+  ]);
+
+  const serving = new ServingCertificate({ ...options, clusterCa: credentials.cluster.ca, local, send });
+  const filtering = new Filtering({
+    ...options,
+    hub: hubFacts(options, local.ca),
+    store: cache?.store,
+    link,
+    onCacheAgents: (agents): void => cache?.setExtraAgents(agents),
+  });
+  filtering.setClusterSigned(serving.clusterSigned);
+  serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
+
+  const listeners = new Listeners({
+    ...options,
+    handle: compose([filtering.stage, ...(cache ? [cache.stage] : []), upstream.resuming], send),
+    tunnel: upstream.upgrade,
+    certificate: (): KeyPair => serving.current,
+    logRequests,
+  });
+  return { upstream, serving, filtering, cache, listeners };
+}
+
+function statusOf(options: HubOptions, { upstream, serving, filtering, cache, listeners }: Parts): HubStatus {
+  return {
+    version: VERSION,
+    nodeName: options.nodeName,
+    workingMode: options.workingMode,
+    address: options.address,
+    securePort: options.proxySecurePort,
+    proxyPort: options.proxyPort,
+    uptimeSeconds: Math.round(process.uptime()),
+    memoryBytes: process.memoryUsage.rss(),
+    link: upstream.report(),
+    credentials: options.credentials.report(),
+    serving: serving.report(),
+    filtering: filtering.report(),
+    cache: cache?.report(),
+    traffic: listeners.report(),
+  };
+}
+
+function metricsOf({ credentials, nodeName }: HubOptions, parts: Parts): (Metric | Histogram)[] {
+  return [
+    gauge('outpost_info', "The hub's version and its node.", 1, { version: VERSION, node: nodeName }),
+    ...[credentials, ...Object.values(parts)].flatMap((part) => part?.metrics() ?? []),
+  ];
+}
