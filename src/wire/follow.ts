@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type ApiResponse, type Handler, header } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { withQuery } from '../kube/request.ts';
-import { StatusError } from '../kube/status.ts';
+import { type Status, StatusError } from '../kube/status.ts';
 import { formatOf } from './encoding.ts';
 import { bufferResponse, frameList, frameWatch } from './framing.ts';
 import type { ListHead } from './list.ts';
@@ -33,6 +33,8 @@ export interface Sink {
 const PAGE_SIZE = '500';
 const FIRST_DELAY_MS = 200;
 const LONGEST_DELAY_MS = 15_000;
+/** A missing permission may stay missing for good, and links are metered. */
+const LONGEST_FORBIDDEN_DELAY_MS = 300_000;
 /** A watch that lasts this long has worked, even if nothing happened. */
 const STEADY_MS = 1000;
 
@@ -70,27 +72,29 @@ export async function follow(handle: Handler, what: Followed, sink: Sink): Promi
 
   for (let delay = 0; !signal.aborted; ) {
     let watchedFrom = Infinity;
+    let longest = LONGEST_DELAY_MS;
     try {
       if (version === undefined) await list();
       watchedFrom = performance.now();
       await watch();
     } catch (error) {
       if (signal.aborted) return;
-      const lost = error instanceof StatusError && isHistoryLost(error);
-      if (lost) version = undefined;
+      const status = error instanceof StatusError ? error.status : undefined;
+      if (status && isHistoryLost(status)) version = undefined;
       else {
+        if (status?.code === 403) longest = LONGEST_FORBIDDEN_DELAY_MS;
         watchedFrom = Infinity;
         sink.failed(error as Error);
       }
     }
     const steady = performance.now() - watchedFrom >= STEADY_MS;
-    delay = steady ? 0 : Math.min(LONGEST_DELAY_MS, delay * 2 || FIRST_DELAY_MS);
+    delay = steady ? 0 : Math.min(longest, delay * 2 || FIRST_DELAY_MS);
     await sleep(delay * (0.5 + Math.random() / 2), undefined, { signal }).catch(() => {});
   }
 }
 
 /** The version is too old, or, after a restore of etcd, newer than any that the server has. */
-function isHistoryLost({ status }: StatusError): boolean {
+function isHistoryLost(status: Status): boolean {
   return status.code === 410 || (status.code === 504 && status.message.includes('Too large resource version'));
 }
 
