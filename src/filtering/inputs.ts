@@ -152,7 +152,7 @@ export class LiveInputs {
   }
 }
 
-function traitsOf(service: RawObject): ServiceTraits | undefined {
+export function traitsOf(service: RawObject): ServiceTraits | undefined {
   const { metadata, spec } = serviceFields.read(service);
   const topology = TOPOLOGIES.get(metadata?.annotations?.[TOPOLOGY]);
   const publishesNotReady = spec?.publishNotReadyAddresses;

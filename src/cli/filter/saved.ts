@@ -1,0 +1,89 @@
+import { pipeline, type Readable } from 'node:stream';
+import { DecodeStream } from 'encoding-sniffer';
+import { itemType } from '../../wire/list-format.ts';
+import { isPlain, type Plain } from '../../wire/plain.ts';
+import type { TypeMeta } from '../../wire/raw-object.ts';
+import { json } from './json.ts';
+import { yaml } from './yaml.ts';
+
+/** A List comes as its members before `items` (`open`), each `item`, and its other members (`close`). */
+export type Role = 'object' | 'open' | 'item' | 'close';
+
+export interface Part {
+  readonly role: Role;
+  readonly value: Plain;
+  /** For an object or an item. */
+  readonly type?: TypeMeta;
+}
+
+/** A line of the file, or a piece of a long one. */
+export interface Line {
+  readonly text: string;
+  readonly number: number;
+}
+
+export interface Syntax {
+  /** Calls `found` as soon as a part is whole. The function that it returns takes each line, and then none. */
+  reader(found: (role: Role, value: unknown, line: number) => void): (line?: Line) => void;
+  printer(): (part: Part) => string;
+}
+
+/** Reads what kubectl saved, holding one object at a time. Like kubectl, it takes a leading `{` for JSON. */
+export async function readSaved(input: Readable): Promise<{ syntax: Syntax; parts: AsyncIterable<Part> }> {
+  const chunks = linesOf(pipeline(input, new DecodeStream({ defaultEncoding: 'utf8' }), () => {}));
+  let lines: Line[] = [];
+  while (lines.length === 0) {
+    const { done, value } = await chunks.next();
+    if (done) throw new Error('it is empty');
+    const first = value.findIndex(({ text }) => text.trim() !== '');
+    if (first >= 0) lines = value.slice(first);
+  }
+  const syntax = lines[0]?.text.trimStart().startsWith('{') ? json : yaml;
+
+  async function* parts(): AsyncGenerator<Part> {
+    const ready: Part[] = [];
+    const read = syntax.reader(classifier(ready));
+    for (const line of lines) read(line);
+    for await (const more of chunks) {
+      yield* ready.splice(0);
+      for (const line of more) read(line);
+    }
+    read();
+    yield* ready;
+  }
+  return { syntax, parts: parts() };
+}
+
+async function* linesOf(chunks: AsyncIterable<string>): AsyncGenerator<Line[]> {
+  let number = 1;
+  for await (const chunk of chunks) {
+    yield (chunk.match(/[^\n]*\n|[^\n]+/g) ?? []).map((text) => {
+      if (text.includes('\uFFFD')) throw new Error(`line ${number}: it is neither UTF-8 nor UTF-16; save it as one`);
+      return { text, number: text.endsWith('\n') ? number++ : number };
+    });
+  }
+}
+
+function classifier(parts: Part[]): (role: Role, value: unknown, line: number) => void {
+  /** The items of a list that the API itself sent have no kind of their own. */
+  let listed: TypeMeta | undefined;
+  return function found(role, value, line): void {
+    if (!isPlain(value))
+      throw new Error(`line ${line}: expected a Kubernetes object, as kubectl get -o json or yaml prints`);
+    const { apiVersion, kind } = value;
+    const own = typeof apiVersion === 'string' && typeof kind === 'string' ? { apiVersion, kind } : undefined;
+    if (role === 'open' || role === 'close') {
+      listed = role === 'open' ? own && itemType(own) : undefined;
+      parts.push({ role, value });
+    } else if (role === 'object' && Array.isArray(value.items)) {
+      const { items, ...rest } = value;
+      found('open', rest, line);
+      for (const item of items as unknown[]) found('item', item, line);
+      found('close', {}, line);
+    } else {
+      const type = own ?? listed;
+      if (!type) throw new Error(`line ${line}: the object has no apiVersion and kind`);
+      parts.push({ role, value, type });
+    }
+  };
+}
