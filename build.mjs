@@ -1,6 +1,7 @@
 // Bundles the program into dist/. --package adds what a published copy needs, and --tarball packs that with Node.js.
 import { execFileSync } from 'node:child_process';
 import {
+  cpSync,
   existsSync,
   mkdirSync,
   mkdtempSync,
@@ -30,7 +31,7 @@ if (wanted.package) mendGlobalGitInstall();
 const { build } = await import('esbuild');
 rmSync('dist', { recursive: true, force: true });
 const { metafile } = await build({
-  entryPoints: Object.fromEntries(Object.entries(entries).filter(([, source]) => existsSync(source))),
+  entryPoints: entries,
   outdir: 'dist',
   bundle: true,
   splitting: true,
@@ -51,16 +52,19 @@ if (wanted.tarball) await writeTarball();
 
 /**
  * Under `npm install --global GIT_URL`, the install that should fetch the build tools into npm's temporary clone is
- * global too. It fetches none, and puts a link to the clone, which is about to go, where the package belongs.
+ * global too. It fetches none, and puts a link to the clone, which is about to go, in place of the package and its dependencies.
  */
 function mendGlobalGitInstall() {
   const prefix = process.env.npm_config_global_prefix;
   if (!prefix || !process.cwd().includes('/_cacache/')) return;
   const target = join(prefix, 'lib/node_modules', name);
   if (!existsSync(target) || realpathSync(target) !== process.cwd()) return;
-  execFileSync('npm', ['ci', '--global=false', '--prefix=.', '--include=dev', '--ignore-scripts', '--no-audit']);
   unlinkSync(target);
-  mkdirSync(target);
+  const fetch = (which) =>
+    execFileSync('npm', ['ci', which, '--global=false', '--prefix=.', '--ignore-scripts', '--no-audit']);
+  fetch('--omit=dev');
+  cpSync('node_modules', join(target, 'node_modules'), { recursive: true });
+  fetch('--include=dev');
 }
 
 function writeFilterTypes() {
@@ -92,7 +96,7 @@ async function writeTarball() {
   await copyProgram(home, 'copy');
   const prefix = dirname(dirname(process.execPath));
   const licence = ['LICENSE', 'share/doc/nodejs/copyright'].map((file) => join(prefix, file)).find(existsSync);
-  if (licence) writeFileSync(join(home, 'bin/node.LICENSE'), readFileSync(licence));
+  if (licence) cpSync(licence, join(home, 'bin/node.LICENSE'));
   mkdirSync(join(stage, 'bin'));
   symlinkSync(`../lib/${name}/bin/outpost`, join(stage, 'bin/outpost'));
   const tarball = `${name}-${version}-linux-${process.arch}.tar.gz`;
