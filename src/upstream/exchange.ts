@@ -137,7 +137,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     this.#reader?.resolve({ done: true, value: undefined });
   }
 
-  onResponseError(_flow: Flow | undefined, error: Error & { code?: string }): void {
+  onResponseError(_flow: Flow, error: Error & { code?: string }): void {
     const clients = ['UND_ERR_INVALID_ARG', 'UND_ERR_NOT_SUPPORTED', 'UND_ERR_REQ_CONTENT_LENGTH_MISMATCH'];
     this.fail(clients.includes(error.code ?? '') ? new StatusError(400, 'BadRequest', error.message) : error);
   }

@@ -3,7 +3,7 @@ import { type ApiRequest, header } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
-import { bufferResponse } from '../wire/framing.ts';
+import { inflateResponse } from '../wire/framing.ts';
 import { type ApiServer, isGatewayError } from './api-server.ts';
 import { type Answer, isLongRunning } from './exchange.ts';
 import type { ServerLink } from './link.ts';
@@ -77,7 +77,7 @@ export class Sender {
         if (request.body === undefined || Buffer.isBuffer(request.body)) continue;
         await this.#credentials.current();
       }
-      return inflate && answer.headers['content-encoding'] === 'gzip' ? bufferResponse(answer) : answer;
+      return inflate && answer.headers['content-encoding'] === 'gzip' ? inflateResponse(answer) : answer;
     }
   }
 

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { type ClientHttp2Session, connect, constants } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
+import { StatusError } from '../kube/status.ts';
 import type { Exchange, Flow } from './exchange.ts';
 
 /** What one stalled watch can make the hub hold, and what one busy watch can have under way. */
@@ -127,7 +128,10 @@ export class Sessions {
       try {
         session.send(exchange);
       } catch (error) {
-        exchange.onResponseError(undefined, error as Error);
+        // `node:http2` throws for a header that it may not send.
+        exchange.fail(
+          (error as Error).name === 'TypeError' ? new StatusError(400, 'BadRequest', error.message) : (error as Error),
+        );
       }
     } else if (this.#declined) {
       this.#overHttp1(exchange);
