@@ -80,6 +80,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   const { upstream, serving, filtering, cache, listeners } = parts;
   await listeners.listen();
   serving.start();
+  if (options.annotateNode && cache) await annotateNode(options, upstream, cache);
   notReady = undefined;
   const ports = { kubelet: `http://127.0.0.1:${proxyPort}`, pods: `https://${hostPort(address, proxySecurePort)}` };
   log.info({ version: VERSION, nodeName, ...ports }, 'the hub is ready');
@@ -138,6 +139,12 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     logRequests,
   });
   return { upstream, serving, filtering, cache, listeners };
+}
+
+async function annotateNode({ nodeName, log }: HubOptions, { send, link }: Upstream, cache: Cache): Promise<void> {
+  const { publishVerdict } = await import('./node/doctor/annotation.ts');
+  const { surveyCache } = await import('./cache/survey.ts');
+  publishVerdict({ nodeName, send, link, log, survey: () => surveyCache(cache, nodeName) });
 }
 
 function statusOf(options: HubOptions, { upstream, serving, filtering, cache, listeners }: Parts): HubStatus {

@@ -55,3 +55,8 @@ export class Tally<Label extends string> {
     return [...this.#series.values()];
   }
 }
+
+const ignore = (): void => {};
+
+/** For a part that a command borrows, and whose troubles the command reports itself. */
+export const SILENT: Log = { debug: ignore, info: ignore, warn: ignore, error: ignore };

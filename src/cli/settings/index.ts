@@ -1,4 +1,5 @@
 import { cacheSettings } from './cache.ts';
+import { doctorSettings } from './doctor.ts';
 import { filteringSettings } from './filtering.ts';
 import type { Values } from './kinds.ts';
 import { hubSettings, serverSettings } from './server.ts';
@@ -12,6 +13,7 @@ export const sections = {
   Listening: serverSettings,
   Filters: filteringSettings,
   Cache: cacheSettings,
+  Fleets: doctorSettings,
   "Yurthub's flags with no effect here": yurthubSettings,
 };
 

@@ -16,6 +16,7 @@ import {
 import { describeContainers, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
 import { placeRelease, removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
+import { summaryOf } from './settings-file.ts';
 import { isTaken, removeInterface, type Site } from './site.ts';
 import { lastLogLines, mainPid, output } from './systemd.ts';
 import { environmentFile, hubKubeconfig, hubUnit, kubeletDropIn } from './units.ts';
@@ -24,8 +25,8 @@ export interface InstallOptions {
   readonly site: Site;
   readonly kubelet: Kubelet;
   readonly changes: Changes;
-  /** The text of the settings file, and the part of it that a dry run shows. */
-  readonly settings: { readonly text: string; readonly shown: string };
+  /** The text of the settings file. */
+  readonly settings: string;
   readonly restartPods: boolean;
 }
 
@@ -57,7 +58,7 @@ export async function install(options: InstallOptions): Promise<void> {
     await pointKubelet(options, dropIn);
     if (online) await awaitLeaseRenewal(site, changes);
   });
-  await changes.setFile(PROVEN_SETTINGS_FILE, options.settings.text, '');
+  await changes.setFile(PROVEN_SETTINGS_FILE, options.settings, '');
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
   try {
     if (online) await movePods(options, upgrade);
@@ -82,7 +83,7 @@ async function startHub({ site, kubelet, changes, settings }: InstallOptions, up
     await output('systemctl', 'restart', HUB_UNIT);
   });
   await placeRelease(changes);
-  await changes.setFile(SETTINGS_FILE, settings.text, settings.shown);
+  await changes.setFile(SETTINGS_FILE, settings, summaryOf(settings));
   const names = Object.keys(kubelet.environment).sort().join(', ');
   await changes.setFile(ENVIRONMENT_FILE, environmentFile(kubelet.environment), `kubelet's values of ${names}`);
   await changes.setFile(HUB_UNIT_FILE, unit);

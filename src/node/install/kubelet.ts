@@ -14,14 +14,13 @@ export interface Kubelet {
   readonly bootstraps: boolean;
   readonly hostnameOverride: string | undefined;
   readonly runtimeEndpoint: string;
-  readonly clusterDns: readonly string[];
+  readonly rootDir: string | undefined;
   /** The variables that reaching the API server or running a credential plugin may depend on. */
   readonly environment: Readonly<Record<string, string>>;
 }
 
 interface KubeletConfiguration {
   containerRuntimeEndpoint?: string;
-  clusterDNS?: string[];
 }
 
 const INHERITED = /^(https?_proxy|no_proxy|PATH|HOME|(AWS|AZURE|GOOGLE)_\w+)$/i;
@@ -56,7 +55,6 @@ export function findKubelet(proc = '/proc'): Kubelet {
   const paths = (flag: string): string[] =>
     valuesOf(args, flag).map((path) => path && resolve(readlinkSync(`${proc}/${found.pid}/cwd`), path));
   const config = readConfiguration(paths('config').at(-1), paths('config-dir').at(-1));
-  const dns = valuesOf(args, 'cluster-dns').flatMap((list) => list.split(','));
   return {
     pid: found.pid,
     unit: /\/([^/\n]+\.service)$/m.exec(read('cgroup'))?.[1] ?? 'kubelet.service',
@@ -68,7 +66,7 @@ export function findKubelet(proc = '/proc'): Kubelet {
       valuesOf(args, 'container-runtime-endpoint').at(-1) ||
       config.containerRuntimeEndpoint ||
       'unix:///run/containerd/containerd.sock',
-    clusterDns: dns.length > 0 ? dns : (config.clusterDNS ?? []),
+    rootDir: paths('root-dir').at(-1),
     environment: Object.fromEntries(
       Object.entries(variablesOf(read('environ').split('\0'))).filter(([name]) => INHERITED.test(name)),
     ),

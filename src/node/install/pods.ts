@@ -18,7 +18,7 @@ export class KubeletView {
   readonly #nodeName: string;
 
   constructor(handle: Handler, nodeName: string) {
-    this.#handle = (request) => handle({ ...request, agent: 'kubelet' });
+    this.#handle = (request): ReturnType<Handler> => handle({ ...request, agent: 'kubelet' });
     this.#nodeName = nodeName;
   }
 

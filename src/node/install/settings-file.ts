@@ -25,3 +25,8 @@ export function withSettings(text: string, values: Readonly<Record<string, unkno
   }
   return edited;
 }
+
+/** The lines that set something, for a terminal. */
+export function summaryOf(text: string): string {
+  return text.replace(/^\s*(#.*)?(\n|$)/gm, '').replace(/\b([a-z0-9]{6})\.[a-z0-9]{16}\b/g, '$1.(hidden)');
+}

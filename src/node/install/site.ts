@@ -1,5 +1,5 @@
 import { once } from 'node:events';
-import { existsSync } from 'node:fs';
+import { existsSync, readFileSync, statSync } from 'node:fs';
 import { createServer } from 'node:net';
 import type { KubeletView } from './pods.ts';
 import { output } from './systemd.ts';
@@ -10,7 +10,6 @@ export interface Endpoint {
 }
 
 export interface HubState {
-  readonly version: string;
   readonly online: boolean;
   /** kubelet's, that the API server has accepted since the hub started. */
   readonly leaseRenewals: number;
@@ -46,4 +45,10 @@ export async function isTaken(endpoint: Endpoint): Promise<boolean> {
 
 export async function removeInterface({ interfaceName: name }: Site): Promise<void> {
   if (name && existsSync(`/sys/class/net/${name}`)) await output('ip', 'link', 'delete', 'dev', name);
+}
+
+/** Whether the file has a URL of the endpoint. Some put brackets around an address whatever its family. */
+export function namesEndpoint(file: string, { host, port }: Endpoint): boolean {
+  if (!statSync(file, { throwIfNoEntry: false })?.isFile()) return false;
+  return readFileSync(file, 'utf8').replace(/[[\]]/g, '').includes(`//${host}:${port}`);
 }

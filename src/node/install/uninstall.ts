@@ -1,4 +1,4 @@
-import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
+import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import type { Changes } from './changes.ts';
 import { findKubelet, type Kubelet, runningKubelet } from './kubelet.ts';
@@ -15,7 +15,7 @@ import {
 } from './layout.ts';
 import { describeContainers, type KubeletView, restartPods } from './pods.ts';
 import { type RunningContainer, Runtime } from './runtime.ts';
-import { type Endpoint, removeInterface, type Site } from './site.ts';
+import { type Endpoint, namesEndpoint, removeInterface, type Site } from './site.ts';
 import { output } from './systemd.ts';
 
 export interface UninstallOptions {
@@ -59,7 +59,7 @@ async function releaseEverything({ site, changes, restartPods: restart, force }:
 async function reach(site: Site): Promise<{ kubelet: Kubelet; view: KubeletView }> {
   try {
     const kubelet = findKubelet();
-    if (kubelet.ownKubeconfig && names(kubelet.ownKubeconfig, site.endpoints.kubelet)) {
+    if (kubelet.ownKubeconfig && namesEndpoint(kubelet.ownKubeconfig, site.endpoints.kubelet)) {
       throw new Error(`kubelet's own kubeconfig, ${kubelet.ownKubeconfig}, names the hub's port too`);
     }
     const view = await site.direct();
@@ -119,12 +119,6 @@ export function filesNaming(endpoint: Endpoint, dir: string): string[] {
   const entries = existsSync(dir) ? readdirSync(dir, { recursive: true, encoding: 'utf8' }) : [];
   return entries
     .map((entry) => join(dir, entry))
-    .filter((file) => names(file, endpoint))
+    .filter((file) => namesEndpoint(file, endpoint))
     .sort();
-}
-
-/** Some put brackets around an address whatever its family. */
-function names(file: string, { host, port }: Endpoint): boolean {
-  if (!statSync(file, { throwIfNoEntry: false })?.isFile()) return false;
-  return readFileSync(file, 'utf8').replace(/[[\]]/g, '').includes(`//${host}:${port}`);
 }

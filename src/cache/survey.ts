@@ -1,0 +1,69 @@
+import type { Node, Pod } from 'kubernetes-types/core/v1.d.ts';
+import { ownRequest } from '../kube/own-request.ts';
+import { contentTypeOf } from '../wire/encoding.ts';
+import { fields } from '../wire/fields.ts';
+import { frameList } from '../wire/framing.ts';
+import type { RawObject } from '../wire/raw-object.ts';
+import type { Store } from './store/store.ts';
+import { needsOf } from './upkeep/needs.ts';
+import { KUBELET } from './upkeep/node-pods.ts';
+import { type Cached, withNeedsBehind } from './upkeep/pod-needs.ts';
+import { requestFor } from './upkeep/refresher.ts';
+import { podsWithTokens } from './writes/tokens.ts';
+
+/** What the cache would give a kubelet that started offline now. A list that it would refuse is undefined. */
+export interface Survey {
+  readonly node: Node | undefined;
+  readonly hasServices: boolean;
+  /** `uncached` names what the pod needs and would not get: `secrets/tls`, `a token`. */
+  readonly pods: readonly { readonly pod: Pod; readonly uncached: readonly string[] }[] | undefined;
+}
+
+const nodeFields = fields<Node>(['metadata.labels', 'metadata.annotations']);
+const podFields = fields<Pod>([
+  ...['namespace', 'name', 'labels', 'annotations', 'ownerReferences'].map((field) => `metadata.${field}`),
+  ...['hostNetwork', 'dnsPolicy', 'restartPolicy', 'serviceAccountName', 'tolerations'].map((field) => `spec.${field}`),
+  ...['containers', 'initContainers'].flatMap((list) =>
+    ['name', 'image', 'imagePullPolicy'].map((field) => `spec.${list}.${field}`),
+  ),
+  'spec.volumes.projected.sources.serviceAccountToken',
+  'status.phase',
+]);
+
+export async function surveyCache(
+  { cached, store }: { cached: Cached; store: Store },
+  nodeName: string,
+): Promise<Survey> {
+  // Nothing here waits for a server.
+  const signal = AbortSignal.abort();
+  const ask = (resource: string, fieldSelector: string, limit = '0'): ReturnType<Cached> => {
+    const headers = { accept: `${contentTypeOf('protobuf')}, ${contentTypeOf('json')}` };
+    const url = `/api/v1/${resource}?${new URLSearchParams({ fieldSelector, limit })}`;
+    return cached({ ...ownRequest('GET', url, { signal, headers }), agent: KUBELET.agent });
+  };
+  const list = async (resource: string, fieldSelector: string): Promise<RawObject[] | undefined> => {
+    const response = await ask(resource, fieldSelector);
+    const objects: RawObject[] = [];
+    return response && (await frameList(response)?.body.read((batch) => objects.push(...batch))) && objects;
+  };
+
+  const tokens = podsWithTokens(store);
+  const examine = async (object: RawObject): Promise<{ pod: Pod; uncached: string[] }> => {
+    const pod = podFields.read(object);
+    const uncached = new Set<string>();
+    for (const need of await withNeedsBehind(needsOf(object).needs, cached)) {
+      if (!(await cached(requestFor(need, signal)))) uncached.add(`${need.resource}/${need.name}`);
+    }
+    const sources = pod.spec?.volumes?.flatMap(({ projected }) => projected?.sources ?? []);
+    if (sources?.some((it) => it.serviceAccountToken) && !tokens.has(object.meta.uid)) uncached.add('a token');
+    return { pod, uncached: [...uncached] };
+  };
+
+  const [node] = (await list('nodes', `metadata.name=${nodeName}`)) ?? [];
+  const pods = await list('pods', `spec.nodeName=${nodeName}`);
+  return {
+    node: node && nodeFields.read(node),
+    hasServices: (await ask('services', 'spec.clusterIP!=None', '1')) !== undefined,
+    pods: pods && (await Promise.all(pods.map(examine))),
+  };
+}

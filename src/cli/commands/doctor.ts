@@ -1,0 +1,19 @@
+import { type Command, Option } from 'commander';
+import { formatFindings } from '../../node/doctor/finding.ts';
+import { examine } from '../operator/examine.ts';
+import { withSite } from '../operator/site.ts';
+import { addSettings } from '../settings/flags.ts';
+import { settingsTable } from '../settings/index.ts';
+
+export function define(command: Command): void {
+  command
+    .addOption(new Option('-o, --output <format>', 'Print the findings for a program.').choices(['json']))
+    .option('--strict', 'Exit with 1 for a warning too, not only for a failure.');
+  const read = addSettings(command, settingsTable, { shown: ['kubeconfig', 'rootDir', 'servePort'], installed: true });
+  command.action(async ({ output, strict }: { output?: 'json'; strict?: boolean }) => {
+    const settings = await read();
+    const findings = await withSite(settings, (site) => examine(settings, site));
+    process.stdout.write(output ? `${JSON.stringify(findings, null, 2)}\n` : formatFindings(findings));
+    if (findings.some(({ level }) => level === 'fail' || (strict && level === 'warn'))) process.exitCode = 1;
+  });
+}

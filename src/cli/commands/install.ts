@@ -1,0 +1,68 @@
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import type { Command } from 'commander';
+import { SettingError } from '../../kube/setting-error.ts';
+import { openCredentials } from '../../node/credentials/credentials.ts';
+import { readIfPresent } from '../../node/install/changes.ts';
+import { install } from '../../node/install/install.ts';
+import { findKubelet, type Kubelet } from '../../node/install/kubelet.ts';
+import { PACKAGE_DIR, SETTINGS_FILE } from '../../node/install/layout.ts';
+import { withSettings } from '../../node/install/settings-file.ts';
+import { namesEndpoint } from '../../node/install/site.ts';
+import { SILENT } from '../../telemetry.ts';
+import { addChanges } from '../operator/changing.ts';
+import { withSite } from '../operator/site.ts';
+import { readSettingsFile } from '../settings/file.ts';
+import { addSettings } from '../settings/flags.ts';
+import { type Settings, settingsTable } from '../settings/index.ts';
+import { flagOf, type Table } from '../settings/kinds.ts';
+
+const YURTHUB = { host: '127.0.0.1', port: 10261 };
+
+export function define(command: Command): void {
+  command.option('--restart-pods', 'Restart the pods that still have the old API address, one at a time.');
+  const begin = addChanges(command);
+  const read = addSettings(command, settingsTable, { shown: ['nodeName', 'kubeconfig', 'rootDir'], installed: true });
+  command.addHelpText('after', `\nEvery flag of \`outpost serve\` is accepted too, and saved in ${SETTINGS_FILE}.`);
+  command.action(async ({ restartPods = false, config, ...flags }) => {
+    const changes = await begin();
+    const kubelet = findKubelet();
+    const given = await read();
+    const found = await learnFrom(kubelet, given);
+    const settings = { ...given, ...found };
+
+    const text = config
+      ? readFileSync(config, 'utf8')
+      : (readIfPresent(SETTINGS_FILE) ?? readFileSync(join(PACKAGE_DIR, 'config/outpost.yaml'), 'utf8'));
+    const inFile = config ? readSettingsFile(config, settingsTable) : {};
+    const values = Object.entries(settingsTable as Table).flatMap(([key, { placeholder, many }]) => {
+      // A relative path would mean another file in /etc/outpost.
+      const resolved = key in found || (placeholder.startsWith('path') && (key in flags || key in inFile));
+      if (resolved) return [[flagOf(key), settings[key as keyof Settings]]];
+      return key in flags ? [[flagOf(key), many ? flags[key] : flags[key].at(-1)]] : [];
+    });
+    await withSite(settings, async (site) => {
+      await site.connect();
+      await install({ site, kubelet, changes, restartPods, settings: withSettings(text, Object.fromEntries(values)) });
+    });
+  });
+}
+
+/** The settings that kubelet's own supply, where the operator has not. */
+async function learnFrom(kubelet: Kubelet, given: Settings): Promise<Partial<Settings>> {
+  const { ownKubeconfig: kubeconfig, rootDir, hostnameOverride } = kubelet;
+  const found: { kubeconfig?: string; kubeletRootDir?: string; nodeName?: string } = {};
+  if (!given.kubeconfig && !given.bootstrapMode) {
+    if (!kubeconfig) throw new Error('kubelet runs without --kubeconfig, so this node has not joined a cluster');
+    if (namesEndpoint(kubeconfig, YURTHUB)) {
+      const fix = "stop it, and give the node's real credentials, as in --kubeconfig=/etc/kubernetes/kubelet.conf";
+      throw new SettingError(`kubelet already goes through a proxy on port ${YURTHUB.port}, such as Yurthub: ${fix}`);
+    }
+    found.kubeconfig = kubeconfig;
+  }
+  if (rootDir && rootDir !== given.kubeletRootDir) found.kubeletRootDir = rootDir;
+  const credentials = await openCredentials({ ...given, ...found }, SILENT);
+  credentials.close();
+  if (!credentials.nodeName && hostnameOverride) found.nodeName = hostnameOverride;
+  return found;
+}

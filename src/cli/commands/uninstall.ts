@@ -1,0 +1,23 @@
+import { existsSync } from 'node:fs';
+import type { Command } from 'commander';
+import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../node/install/layout.ts';
+import { uninstall } from '../../node/install/uninstall.ts';
+import { addChanges } from '../operator/changing.ts';
+import { withSite } from '../operator/site.ts';
+import { resolveSettings } from '../settings/flags.ts';
+import { type Settings, settingsTable } from '../settings/index.ts';
+
+export function define(command: Command): void {
+  command
+    .option('--restart-pods', "Restart the pods that have the hub's address, one at a time.")
+    .option('--force', 'Remove the hub even while something names it, or the API server is out of reach.');
+  const begin = addChanges(command);
+  command.action(async ({ restartPods = false, force = false }) => {
+    const changes = await begin();
+    const read = (file: string): Promise<Settings> =>
+      resolveSettings(settingsTable, {}, existsSync(file) ? file : undefined);
+    // A mistake in the settings may be the very reason to uninstall.
+    const settings = await read(SETTINGS_FILE).catch(() => read(PROVEN_SETTINGS_FILE));
+    await withSite(settings, (site) => uninstall({ site, changes, restartPods, force }));
+  });
+}

@@ -1,0 +1,84 @@
+import { existsSync, statfsSync, statSync } from 'node:fs';
+import { dirname } from 'node:path';
+import { readIfPresent } from '../install/changes.ts';
+import type { Kubelet } from '../install/kubelet.ts';
+import { dropInOf, HUB_UNIT, HUB_UNIT_FILE } from '../install/layout.ts';
+import { type KubeletView, withOldAddress } from '../install/pods.ts';
+import { Runtime } from '../install/runtime.ts';
+import { type Endpoint, isTaken, namesEndpoint, type Site } from '../install/site.ts';
+import { output } from '../install/systemd.ts';
+import { kubeletDropIn } from '../install/units.ts';
+import { type Finding, fail, ok, orOk, someOf, warn } from './finding.ts';
+
+const MIN_FREE_BYTES = 64 << 20;
+const TMPFS = 0x01021994;
+const SEE_LOG = 'read `journalctl -u outpost`, then `systemctl restart outpost`';
+
+export async function checkPorts(endpoints: Site['endpoints'], hubRuns: boolean): Promise<Finding[]> {
+  const problems: Finding[] = [];
+  for (const [user, endpoint] of Object.entries(endpoints)) {
+    if ((await isTaken(endpoint)) === hubRuns) continue;
+    const where = `${endpoint.host} port ${endpoint.port}`;
+    problems.push(
+      hubRuns
+        ? fail('ports', `nothing listens for ${user} on ${where}`, 'restart the hub, if its settings have changed')
+        : fail('ports', `another program has ${where}`, 'stop it (is it Yurthub?), or set another port'),
+    );
+  }
+  const ports = Object.values(endpoints).map(({ port }) => port);
+  return orOk(problems, 'ports', `${ports.join(', ')} are ${hubRuns ? 'open' : 'free'}`);
+}
+
+export async function checkService(version: string | undefined): Promise<Finding[]> {
+  if (version === undefined)
+    return [fail('hub', 'it is not running, or not ready', `run \`outpost install\`, or ${SEE_LOG}`)];
+  const enabled = (): Promise<boolean> =>
+    output('systemctl', 'is-enabled', HUB_UNIT).then(
+      () => true,
+      () => false,
+    );
+  if (existsSync(HUB_UNIT_FILE) && !(await enabled())) {
+    return [warn('hub', `${HUB_UNIT} is not enabled`, `run \`systemctl enable ${HUB_UNIT}\``)];
+  }
+  return [ok('hub', `version ${version} is running`)];
+}
+
+export function checkDisk(dir: string): Finding[] {
+  if (!existsSync(dir))
+    return [fail('disk', `${dir} does not exist`, `start the hub, and let it write to ${dirname(dir)}`)];
+  const { type, bavail, bsize } = statfsSync(dir);
+  const free = `${dir} has ${Math.floor((bavail * bsize) / 2 ** 20)} MiB free`;
+  const problems: Finding[] = [];
+  if (type === TMPFS)
+    problems.push(fail('disk', `${dir} is in memory, so a reboot empties it`, 'set root-dir to a disk'));
+  if (bavail * bsize < MIN_FREE_BYTES) problems.push(fail('disk', `${free}, too little`, 'free some space there'));
+  if (statSync(dir).mode & 0o077) problems.push(warn('disk', `other users can enter ${dir}`, 'give it mode 0700'));
+  return orOk(problems, 'disk', free);
+}
+
+export async function checkKubelet(kubelet: Kubelet, hub: Endpoint): Promise<Finding[]> {
+  const { kubeconfig = '', unit } = kubelet;
+  const reinstall = 'run `outpost install`';
+  if (!namesEndpoint(kubeconfig, hub)) {
+    return [
+      fail('kubelet', `its kubeconfig ${kubeconfig} does not name the hub, so nothing is cached for it`, reinstall),
+    ];
+  }
+  if (kubelet.bootstraps) {
+    const message = `with --bootstrap-kubeconfig it may exit, or overwrite ${kubeconfig}, at its next start`;
+    return [fail('kubelet', message, `${reinstall}, or give it \`--bootstrap-kubeconfig=\``)];
+  }
+  const dropIn = readIfPresent(dropInOf(unit));
+  if (dropIn && dropIn !== kubeletDropIn(await output('systemctl', 'cat', unit))) {
+    return [warn('kubelet', `the command in ${unit} has changed, and the hub's drop-in hides that`, reinstall)];
+  }
+  return [ok('kubelet', `it goes through the hub, by ${kubeconfig}`)];
+}
+
+export async function checkAddresses(kubelet: Kubelet, filtered: KubeletView): Promise<Finding> {
+  const old = await withOldAddress(await new Runtime(kubelet.runtimeEndpoint).running(), filtered);
+  if (old.length === 0) return ok('pods', 'each has the API address that the filters give');
+  const pods = someOf([...new Set(old.map(({ pod }) => pod))].sort());
+  const message = `${pods} started with another API address, so what they read is not cached`;
+  return warn('pods', message, 'run `outpost install --restart-pods`');
+}
