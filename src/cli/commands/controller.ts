@@ -1,0 +1,54 @@
+import { once } from 'node:events';
+import type { Command } from 'commander';
+import { startController } from '../../controller/controller.ts';
+import { openCredentials } from '../../node/credentials/credentials.ts';
+import { serveAdmin } from '../../server/admin.ts';
+import { createUpstream } from '../../upstream/upstream.ts';
+import { createLog } from '../log.ts';
+import { addSettings } from '../settings/flags.ts';
+import { address, integer, listOf, path, port, toggle, type Values } from '../settings/kinds.ts';
+import { serverSettings } from '../settings/server.ts';
+
+const controllerSettings = {
+  kubeconfig: path("The API server and the credentials. Without it, the pod's own service account."),
+  bindAddress: serverSettings.bindAddress,
+  servePort: port('Admin port: /v1/healthz, /v1/readyz and /metrics.', 10271),
+  approveServingCerts: toggle(
+    'Approve the CSRs of hubs with --serving-cert=cluster. Each such certificate is valid for kubernetes.default in the whole cluster.',
+    false,
+  ),
+  hubAddresses: listOf(
+    address,
+    'The addresses that a hub may have in its certificate.',
+    serverSettings.dummyIfIp.fallback,
+  ),
+  v: integer(0)('Verbosity. From 4 up, the log has debug lines.', 0),
+};
+
+export function define(command: Command): void {
+  const settings = addSettings(command, controllerSettings);
+  command.action(async () => run(await settings()));
+}
+
+async function run(settings: Values<typeof controllerSettings>): Promise<void> {
+  const log = createLog(settings.v);
+  const credentials = await openCredentials({ kubeconfig: settings.kubeconfig, inCluster: true }, log);
+  const upstream = createUpstream({ cluster: credentials.cluster, credentials, log });
+  const stopping = new AbortController();
+  try {
+    await credentials.ready();
+    const controller = await startController({ handle: upstream.send, log, signal: stopping.signal }, settings);
+    const admin = await serveAdmin({
+      ...settings,
+      notReady: () => (controller.report().ready ? undefined : 'listing the cluster'),
+      metrics: () => [...controller.metrics(), ...upstream.metrics()],
+    });
+    log.info({ approveServingCerts: settings.approveServingCerts }, 'the controller has started');
+    await Promise.race([once(process, 'SIGTERM'), once(process, 'SIGINT')]);
+    admin.close().closeAllConnections();
+  } finally {
+    stopping.abort();
+    upstream.close();
+    credentials.close();
+  }
+}
