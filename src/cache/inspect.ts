@@ -1,4 +1,4 @@
-import type { Log } from '../telemetry.ts';
+import { SILENT } from '../telemetry.ts';
 import { type CacheLocation, storeOptions } from './options.ts';
 import { Offline } from './reading/offline.ts';
 import type { Uplink } from './reading/offline-watch.ts';
@@ -16,7 +16,6 @@ export interface Inspection {
 }
 
 const ignore = (): void => {};
-const SILENT: Log = { debug: ignore, info: ignore, warn: ignore, error: ignore };
 const NO_UPLINK: Uplink = {
   link: { online: false, onChange: () => ignore },
   handle: () => Promise.reject(new Error('no server')),

@@ -8,7 +8,8 @@ const hub = await prepareHub({ cluster });
 try {
   console.log(`creating ${objects} objects`);
   const namespace = await cluster.namespace();
-  const settings = (i: number) => Object.fromEntries(times(20, (key) => [`setting-${key}`, `${Math.sin(i * 20 + key)}`]));
+  const settings = (i: number) =>
+    Object.fromEntries(times(20, (key) => [`setting-${key}`, `${Math.sin(i * 20 + key)}`]));
   await cluster.admin.createAll(times(110, (i) => pod({ namespace, name: `pod-${i}` }, { nodeName: hub.nodeName })));
   await cluster.admin.createAll(times(objects - 110, (i) => configMap({ namespace, name: `map-${i}` }, settings(i))));
   await cluster.grant(`system:node:${hub.nodeName}`, [{ resources: ['configmaps'] }]);
@@ -42,7 +43,12 @@ try {
     medians.push(median(samples));
   }
   table(rows);
-  target(`first offline answer from ${objects} objects, the slowest of these`, Math.max(...medians), { atMost: 1000 }, ' ms');
+  target(
+    `first offline answer from ${objects} objects, the slowest of these`,
+    Math.max(...medians),
+    { atMost: 1000 },
+    ' ms',
+  );
 } finally {
   await hub.close();
   await cluster.stop();
