@@ -88,7 +88,7 @@ export class ApiServer {
     this.#unanswered &&= up && this.#quiet > 0;
     let suspect = this.#unanswered && this.#quiet >= SUSPECT_MS;
     for (const exchange of this.#owed) {
-      exchange.silence += TICK_MS;
+      exchange.silence = exchange.paused ? 0 : exchange.silence + TICK_MS;
       if (exchange.silence < SUSPECT_MS) continue;
       // The longer a slow request has run on a server that answers probes, the rarer they get.
       suspect ||= this.#quiet >= Math.max(SUSPECT_MS, exchange.silence / 3);

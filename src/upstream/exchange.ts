@@ -74,6 +74,11 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     outgoing.request.signal.addEventListener('abort', this);
   }
 
+  /** It waits for its reader, not for the server. */
+  get paused(): boolean {
+    return this.#size >= HELD_BYTES;
+  }
+
   /** The signal's listener. */
   handleEvent(): void {
     this.fail(this.outgoing.request.signal.reason);
@@ -123,9 +128,8 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
       this.#reader.resolve({ done: false, value: this.#chunks.pop() as Buffer });
       this.#reader = undefined;
       this.#size = 0;
-    } else if (this.#size >= HELD_BYTES) {
+    } else if (this.paused) {
       flow.pause();
-      this.#owed.delete(this);
       this.#handOn(this);
     }
   }
@@ -148,12 +152,9 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
 
   next(): Promise<IteratorResult<Buffer>> {
     if (this.#chunks.length > 0) {
-      const paused = this.#size >= HELD_BYTES;
+      const { paused } = this;
       const value = this.#take();
-      if (paused && !this.over) {
-        if (!isLongRunning(this.outgoing.request)) this.#owed.add(this);
-        this.#flow?.resume();
-      }
+      if (paused && !this.over) this.#flow?.resume();
       return Promise.resolve({ done: false, value });
     }
     if (this.#error) return Promise.reject(this.#error);

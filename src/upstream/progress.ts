@@ -31,6 +31,11 @@ export class Progress {
     return this.#delivered !== undefined;
   }
 
+  /** It is in its initial events, and none has been delivered. */
+  get isEmpty(): boolean {
+    return this.#delivered?.size === 0;
+  }
+
   /** The latest version that the objects delivered so far are known to belong to; "" if there is none. */
   get snapshot(): string {
     return compareVersions(this.#highest, this.#startedBy) > 0 ? this.#highest : this.#startedBy;

@@ -128,10 +128,9 @@ export class Sessions {
       try {
         session.send(exchange);
       } catch (error) {
-        // `node:http2` throws for a header that it may not send.
-        exchange.fail(
-          (error as Error).name === 'TypeError' ? new StatusError(400, 'BadRequest', error.message) : (error as Error),
-        );
+        const { name, message } = error as Error;
+        // `node:http2` throws a TypeError for a header that it may not send.
+        exchange.fail(name === 'TypeError' ? new StatusError(400, 'BadRequest', message) : new Error(message));
       }
     } else if (this.#declined) {
       this.#overHttp1(exchange);

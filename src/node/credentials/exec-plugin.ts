@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Credential, CredentialSource } from '../../kube/credentials.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { Log } from '../../telemetry.ts';
-import { parseKeyPair } from './pair.ts';
+import { parseKeyPair } from '../pki/key-pair.ts';
 
 /** A request waits for a run only this long after its start. Then it fails, so that the cache can answer. */
 const PATIENCE_MS = 1000;

@@ -1,9 +1,8 @@
 import { readFile } from 'node:fs/promises';
 import { dirname, resolve } from 'node:path';
 import { type Cluster, type Credential, serverUrl } from '../../kube/credentials.ts';
-import { certificatesIn } from '../pki/key-pair.ts';
+import { certificatesIn, parseKeyPair } from '../pki/key-pair.ts';
 import type { ExecConfig } from './exec-plugin.ts';
-import { parseKeyPair } from './pair.ts';
 
 type Mapping = Record<string, unknown>;
 
@@ -61,7 +60,7 @@ export async function parseKubeconfig(text: string, dir: string, read: Read): Pr
     const [cert, key] = [await content(user, 'client-certificate'), await content(user, 'client-key')];
     const tokenFile = textOf(user, 'tokenFile');
     const token = (tokenFile ? await read(resolve(dir, tokenFile)) : textOf(user, 'token'))?.trim();
-    if (token === '') throw new Error('the token is empty');
+    if (token !== undefined && !/^[ -~]+$/.test(token)) throw new Error('the token is not one line of text');
     const pair = cert === undefined ? undefined : parseKeyPair(cert, key ?? cert, 'the client certificate');
     return { ...login, credential: { ...pair, token }, exec: pair || token ? undefined : exec };
   } catch (error) {

@@ -1,8 +1,8 @@
 import { join } from 'node:path';
 import { SettingError } from '../../kube/setting-error.ts';
+import { parseKeyPair } from '../pki/key-pair.ts';
 import { pinned } from './bootstrap.ts';
 import { authorities, type Login, type Read, readKubeconfig } from './kubeconfig.ts';
-import { parseKeyPair } from './pair.ts';
 
 const KUBELET_FILES = {
   certificate: '/var/lib/kubelet/pki/kubelet-client-current.pem',

@@ -3,6 +3,7 @@ import { Readable } from 'node:stream';
 import { gunzipSync } from 'node:zlib';
 import { beforeAll, expect, test } from '@jest/globals';
 import { readBody } from '../../../src/kube/body.ts';
+import { ownRequest } from '../../../src/kube/own-request.ts';
 import { StatusError, UnreachableError } from '../../../src/kube/status.ts';
 import { configMap, eventually, sharedCluster, times, unique } from '../../support/index.ts';
 import { connect, connectByRelay, startImpostor } from './connect.ts';
@@ -159,7 +160,9 @@ test.concurrent('followed logs leave room for other requests, and a download doe
 
 test.concurrent('a watch whose stream is reset throws, and one behind an HTTP/1.1 front end works', async () => {
   const { url } = await startImpostor((request, response) => response.write('a', () => request.stream.close(8)));
-  const { body } = await connect([url]).open('/api/v1/pods?watch=1');
+  const { body } = await connect([url]).send(
+    ownRequest('GET', '/api/v1/pods?watch=1', { signal: new AbortController().signal }),
+  );
   await expect(readBody(body, 100)).rejects.toThrow(UnreachableError);
 
   const old = await startImpostor((request, response) => response.end(`${request.httpVersion} ${request.url}`), {
