@@ -33,7 +33,8 @@ export function define(command: Command): void {
 async function run(settings: Values<typeof controllerSettings>): Promise<void> {
   const log = createLog(settings.v);
   const credentials = await openCredentials({ kubeconfig: settings.kubeconfig, inCluster: true }, log);
-  const upstream = createUpstream({ cluster: credentials.cluster, credentials, log });
+  // With no cache to turn to, there is no hurry to give up on a busy server.
+  const upstream = createUpstream({ cluster: credentials.cluster, credentials, log, heartbeatTimeoutSeconds: 15 });
   const stopping = new AbortController();
   try {
     await credentials.ready();

@@ -1,4 +1,4 @@
-import { afterAll, beforeAll, expect, test } from '@jest/globals';
+import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
 import { durationAnnotation, edgeLabel, installController, startController } from '../../support/controller.ts';
 import { type ControlPlane, eventually, node, pod, startCluster, unique } from '../../support/index.ts';
 
@@ -27,7 +27,7 @@ beforeAll(async () => {
   });
   kubeconfig = await installController(cluster);
   replicas = await Promise.all([startController({ kubeconfig }), startController({ kubeconfig })]);
-  heartbeat = setInterval(() => alive.forEach((name) => void reportReady(name).catch(() => {})), 1000);
+  heartbeat = setInterval(() => Promise.allSettled([...alive].map(reportReady)), 1000);
   // With no node left that is ready, Kubernetes blames itself and evicts nothing.
   await newNode();
 });
@@ -36,6 +36,9 @@ afterAll(async () => {
   await Promise.all(replicas.map(({ daemon }) => daemon.stop()));
   await cluster?.stop();
 });
+
+// Only the first test needs it, and on a busy machine it might take the later tests' nodes for silent.
+afterEach(() => cluster.controllerManager!.stop());
 
 function reportReady(name: string) {
   const conditions = [{ type: 'Ready', status: 'True', lastHeartbeatTime: new Date() }];

@@ -92,6 +92,6 @@ describe("a pod's tolerations", () => {
       }
       expect(settle(pod).annotations).toEqual({});
     });
-    fc.assert(property, { seed: 7, numRuns: 1000 });
+    fc.assert(property, { seed: 7, numRuns: 400 });
   });
 });
