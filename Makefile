@@ -6,7 +6,7 @@ build: node_modules
 	@node build.mjs
 
 node_modules: package-lock.json
-	npm ci --ignore-scripts --no-audit --no-fund
+	npm install --no-save --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 lint: node_modules

@@ -1,5 +1,7 @@
+import 'reflect-metadata';
 import { createPrivateKey, KeyObject, webcrypto } from 'node:crypto';
 import { isIP } from 'node:net';
+import * as x509 from '@peculiar/x509';
 
 export interface KeyPair {
   /** PEM. */
@@ -28,8 +30,6 @@ export function issue(ca: KeyPair, commonName: string, options: CertificateOptio
 }
 
 async function certify(commonName: string, options: CertificateOptions, ca?: KeyPair): Promise<KeyPair> {
-  await import('reflect-metadata');
-  const x509 = await import('@peculiar/x509');
   const { groups = [], hosts } = options;
   const keys = await webcrypto.subtle.generateKey(algorithm, true, ['sign', 'verify']);
   const subject = [...groups.map((group) => ({ O: [group] })), { CN: [commonName] }];
