@@ -14,7 +14,7 @@ export const serviceTopology = defineFilter({
   inputs: ['services', 'pool', 'poolNodes'],
   fields: {
     [ENDPOINT_SLICES]: [...METADATA, 'endpoints.nodeName'],
-    endpoints: [...METADATA, 'subsets.addresses.nodeName', 'subsets.notReadyAddresses.nodeName'],
+    endpoints: [...METADATA, 'subsets'],
   },
   onlyIf: (object, known) => known.services.size > 0 && nodesFor(object, known) !== undefined,
   rewrite(object: Partial<EndpointSlice> | Endpoints, known) {
