@@ -5,6 +5,7 @@ import { hasField, type Plan, planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import type { Message } from './protobuf/schema.ts';
 import type { RawObject, TypeMeta } from './raw-object.ts';
+import { containing } from './search.ts';
 
 export interface Fields<T> {
   /** A fresh value each time. In protobuf it throws for a path that the table in `protobuf/kinds/` lacks. */
@@ -36,10 +37,10 @@ export function fields<T>(paths: readonly string[]): Fields<T> {
 
 /** A test, far quicker than reading them, that is false only where an object has none of these fields. */
 export function mayHave(paths: readonly string[]): (object: RawObject) => boolean {
-  const keys = [...new Set(paths.map((path) => path.split('.').at(-1)))].map((key) => Buffer.from(`"${key}"`));
+  const keys = [...new Set(paths.map((path) => path.split('.').at(-1)))].map((key) => containing(`"${key}"`));
   const planFor = planner(pathTree(paths));
   return ({ bytes, encoding, type }) =>
-    encoding === 'json' ? keys.some((key) => bytes.includes(key)) : hasField(new FieldCursor(bytes), planFor(type));
+    encoding === 'json' ? keys.some((isIn) => isIn(bytes)) : hasField(new FieldCursor(bytes), planFor(type));
 }
 
 function planner(tree: PathTree | undefined): (type: TypeMeta) => Plan {

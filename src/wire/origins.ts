@@ -8,6 +8,7 @@ const IDENTIFYING = ['name', 'targetRef', 'uid', 'ip', 'addresses', 'key', 'type
  * The fields that were never decoded stay with an element through this pairing, wherever a filter moved it.
  */
 export function origins(before: readonly unknown[], after: readonly unknown[]): number[] {
+  if (before.length === 1 && after.length === 1) return [0];
   const found = after.map(() => -1);
   const free = new Set(before.keys());
   let open = [...after.keys()];
@@ -37,10 +38,8 @@ export function origins(before: readonly unknown[], after: readonly unknown[]): 
 
   pairBy((element) => element);
   pair((index) => (free.has(index) && same(before[index], after[index]) ? index : undefined));
-  if (open.length !== 1 || free.size !== 1) {
-    pairBy((element) => JSON.stringify(element));
-    for (const name of IDENTIFYING) pairByMember(name);
-  }
+  pairBy((element) => JSON.stringify(element));
+  for (const name of IDENTIFYING) pairByMember(name);
   if (open.length !== free.size) {
     for (const name of new Set(open.flatMap((index) => Object.keys(after[index] ?? {})))) pairByMember(name);
   }

@@ -27,6 +27,13 @@ export function same(a: unknown, b: unknown): boolean {
   return true;
 }
 
+export function changedKeys(before: Plain, after: Plain): string[] {
+  const keys: string[] = [];
+  for (const key in after) if (!same(own(before, key), after[key])) keys.push(key);
+  for (const key in before) if (before[key] !== undefined && !Object.hasOwn(after, key)) keys.push(key);
+  return keys;
+}
+
 /** Keys come from the cluster's users, who may call one `constructor`. */
 export function own(object: Plain, key: string): unknown {
   return Object.hasOwn(object, key) ? object[key] : undefined;

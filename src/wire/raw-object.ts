@@ -5,9 +5,10 @@ import { onlyObject } from './json/scanner.ts';
 import { isPlain, type Plain, pathTree } from './plain.ts';
 import { FieldCursor } from './protobuf/cursor.ts';
 import { ENVELOPE_END, envelopeStart, openEnvelope } from './protobuf/envelope.ts';
-import { patchMessage, planOf, readMessage } from './protobuf/fields.ts';
+import { planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import { anyObject } from './protobuf/kinds/meta.ts';
+import { patchMessage } from './protobuf/patch.ts';
 
 export interface TypeMeta {
   readonly apiVersion: string;
@@ -73,7 +74,7 @@ export class RawObject {
   /** The pieces of the object with its kind and apiVersion, as a watch event holds it. */
   typed(): Buffer[] {
     const { bytes, type } = this;
-    if (this.encoding === 'protobuf') return [...envelopeStart(type, bytes.length), bytes, ENVELOPE_END];
+    if (this.encoding === 'protobuf') return [envelopeStart(type, bytes.length).written, bytes, ENVELOPE_END];
     if (type.kind === '' || new JsonCursor(bytes).find('kind')) return [bytes];
     const first = new JsonCursor(bytes);
     return first.next() ? [typeText(type, ','), bytes.subarray(first.keyStart)] : [typeText(type, '}')];
@@ -117,7 +118,7 @@ export class RawObject {
     const bytes =
       this.encoding === 'json'
         ? patchJson(this.bytes, before, after)
-        : Buffer.concat(patchMessage(this.bytes, messageOf(this.type), before, after));
+        : patchMessage(this.bytes, messageOf(this.type), before, after);
     return new RawObject(this.encoding, bytes, this.#type);
   }
 

@@ -3,7 +3,7 @@ import { join } from './carry.ts';
 import type { Encoding } from './encoding.ts';
 import { fields } from './fields.ts';
 import type { Plain } from './plain.ts';
-import { delimitedField, sizeOf, stringField } from './protobuf/encode.ts';
+import { FieldWriter } from './protobuf/writer.ts';
 import { RawObject, type TypeMeta } from './raw-object.ts';
 
 export const EVENT_TYPES = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK', 'ERROR'] as const;
@@ -11,6 +11,7 @@ export type EventType = (typeof EVENT_TYPES)[number];
 
 const INITIAL_EVENTS_END = 'k8s.io/initial-events-end';
 const JSON_END = Buffer.from('}\n');
+const NO_LENGTH = Buffer.alloc(4);
 const annotations = fields<{ metadata?: { annotations?: Record<string, string> } }>(['metadata.annotations']);
 const whole = fields<Partial<Status>>(['']);
 
@@ -28,11 +29,7 @@ export class WatchEvent {
 
   /** The event on the wire, made once however many readers it has. */
   get frame(): Buffer {
-    this.#frame ??= Buffer.concat(
-      this.object.encoding === 'json'
-        ? [Buffer.from(`{"type":"${this.type}","object":`), ...this.object.typed(), JSON_END]
-        : protobufFrame(this),
-    );
+    this.#frame ??= this.object.encoding === 'json' ? jsonFrame(this) : protobufFrame(this);
     return this.#frame;
   }
 }
@@ -82,9 +79,15 @@ function encode(encoding: Encoding, type: TypeMeta, content: Plain): RawObject {
   return new RawObject(encoding, Buffer.from(text), type);
 }
 
-function protobufFrame({ type, object }: WatchEvent): Buffer[] {
-  const event = [stringField(1, type), ...delimitedField(2, delimitedField(1, object.typed()))];
-  const length = Buffer.allocUnsafe(4);
-  length.writeUInt32BE(sizeOf(event));
-  return [length, ...event];
+function jsonFrame({ type, object }: WatchEvent): Buffer {
+  return Buffer.concat([Buffer.from(`{"type":"${type}","object":`), ...object.typed(), JSON_END]);
+}
+
+function protobufFrame({ type, object }: WatchEvent): Buffer {
+  const out = new FieldWriter(object.bytes.length + 192).raw(NO_LENGTH).string(1, type);
+  const { written } = out.message(2, () =>
+    out.message(1, () => object.typed().reduce((to, piece) => to.raw(piece), out)),
+  );
+  written.writeUInt32BE(written.length - NO_LENGTH.length);
+  return written;
 }

@@ -1,5 +1,5 @@
 import { origins } from '../origins.ts';
-import { isPlain, own, type PathTree, type Plain, same } from '../plain.ts';
+import { changedKeys, isPlain, own, type PathTree, type Plain, same } from '../plain.ts';
 import { JsonCursor, OPEN_ARRAY, OPEN_OBJECT } from './cursor.ts';
 
 /** Parses the members that `tree` names and steps over the rest. */
@@ -55,7 +55,7 @@ export function patchJson(bytes: Buffer, before: Plain, after: Plain): Buffer {
 }
 
 function patchMembers(cursor: JsonCursor, before: Plain, after: Plain, pieces: Piece[]): void {
-  const changed = new Set(Object.keys({ ...before, ...after }).filter((k) => !same(own(before, k), own(after, k))));
+  const changed = new Set(changedKeys(before, after));
   let kept = 0;
   keep(pieces, cursor.end - 1, cursor.end);
   for (let previous = cursor.end, first = true; cursor.next(); previous = cursor.end, first = false) {

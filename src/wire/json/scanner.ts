@@ -14,10 +14,13 @@ const CLOSE = 3;
 const SPACE = ' \t\r\n';
 const DIGITS = '0123456789';
 const STATES = 72;
+/** The states inside a key, a member and an element come last, so that one comparison tells them. */
+const IN_STRING = (STATES - 3) << 8;
 const table = new Uint16Array(STATES << 8);
 /** For a state that expects a value, the state that follows the value. */
 const afterValue = new Uint16Array(STATES);
 let states = 0;
+let strings = 0;
 
 function state(like?: number): number {
   const created = ++states << 8;
@@ -38,7 +41,7 @@ function spaced(): number {
 }
 
 function addString(from: number, then: number): void {
-  const inside = on(from, '"', state());
+  const inside = on(from, '"', IN_STRING + (strings++ << 8));
   table.fill(inside, inside + 0x20, inside + 256);
   on(inside, '"', then);
   const escaped = on(inside, '\\', state());
@@ -113,6 +116,7 @@ export class JsonScanner {
     const stack = this.#stack;
     const grammar = table;
     const end = bytes.length;
+    const words = new DataView(bytes.buffer, bytes.byteOffset, end);
     let current = this.#state;
     let depth = this.depth;
     let stop = -1;
@@ -120,6 +124,7 @@ export class JsonScanner {
       const next = grammar[current + (bytes[at++] as number)] as number;
       if (next > CLOSE) {
         current = next;
+        if (next >= IN_STRING) at = skipPlainText(words, at, end);
         continue;
       }
       if (next === REFUSE) throw malformed('it is not valid JSON');
@@ -141,6 +146,18 @@ export class JsonScanner {
     this.depth = depth;
     return stop;
   }
+}
+
+/** Goes four bytes at a time to the next quote, backslash or control character, or to within four bytes of `end`. */
+function skipPlainText(words: DataView, from: number, end: number): number {
+  let at = from;
+  for (; at + 4 <= end; at += 4) {
+    const word = words.getInt32(at, true);
+    // A subtraction borrows, and so sets the top bit, in a byte below its bound. XOR 2 puts the quote next to the controls.
+    const stops = (((word ^ 0x02020202) - 0x21212121) | ((word ^ 0x5c5c5c5c) - 0x01010101)) & ~word & 0x80808080;
+    if (stops !== 0) return at + ((31 - Math.clz32(stops & -stops)) >> 3);
+  }
+  return at;
 }
 
 /** The one object that `body` holds, without the space around it. */

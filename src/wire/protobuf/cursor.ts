@@ -24,7 +24,20 @@ export class FieldCursor {
   }
 
   next(): boolean {
-    if (this.end === this.#limit) return false;
+    const { bytes, end } = this;
+    if (end === this.#limit) return false;
+    // Most fields have a tag of one byte, and a length of one byte.
+    const tag = bytes[end] as number;
+    const size = bytes[end + 1] as number;
+    const short = end + 2 + size <= this.#limit && (tag & 0x87) === DELIMITED && tag > 7 && size < 0x80;
+    if (short) {
+      this.number = tag >> 3;
+      this.wireType = DELIMITED;
+      this.tagStart = end;
+      this.start = end + 2;
+      this.end = end + 2 + size;
+      return true;
+    }
     if (!this.header() || this.end > this.#limit) throw malformed('a protobuf field runs past the end of its message');
     return true;
   }

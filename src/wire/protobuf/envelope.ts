@@ -2,8 +2,8 @@ import { malformed } from '../malformed.ts';
 import type { TypeMeta } from '../raw-object.ts';
 import { checkMessage } from './check.ts';
 import { FieldCursor } from './cursor.ts';
-import { delimitedField, fieldHeader, stringField } from './encode.ts';
 import { messageOf } from './kinds/index.ts';
+import { FieldWriter } from './writer.ts';
 
 // A protobuf body is MAGIC and a runtime.Unknown with these fields.
 export const MAGIC = Buffer.from('k8s\0');
@@ -13,9 +13,9 @@ export const CONTENT_FIELD = 2;
 export const ENVELOPE_END = Buffer.from([0x1a, 0, 0x22, 0]);
 
 /** What precedes `size` bytes of content. */
-export function envelopeStart(type: TypeMeta, size: number): Buffer[] {
-  const typeMeta = delimitedField(TYPE_FIELD, [stringField(1, type.apiVersion), stringField(2, type.kind)]);
-  return [MAGIC, ...typeMeta, fieldHeader(CONTENT_FIELD, size)];
+export function envelopeStart(type: TypeMeta, size: number): FieldWriter {
+  const out = new FieldWriter(128).raw(MAGIC);
+  return out.message(TYPE_FIELD, () => out.string(1, type.apiVersion).string(2, type.kind)).header(CONTENT_FIELD, size);
 }
 
 export function openEnvelope(bytes: Buffer, start = 0, end = bytes.length): { type: TypeMeta; content: Buffer } {

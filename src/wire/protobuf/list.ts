@@ -5,12 +5,12 @@ import type { Plain } from '../plain.ts';
 import { RawObject, type TypeMeta } from '../raw-object.ts';
 import { checkMessage } from './check.ts';
 import { DELIMITED, FieldCursor } from './cursor.ts';
-import { delimitedField, integerField, sizeOf, stringField, varintSize, writeVarint } from './encode.ts';
 import { CONTENT_FIELD, checkMagic, ENVELOPE_END, envelopeStart, MAGIC, readType, TYPE_FIELD } from './envelope.ts';
 import { planOf, readMessage } from './fields.ts';
 import { messageOf } from './kinds/index.ts';
 import { listMeta } from './kinds/meta.ts';
 import type { Message } from './schema.ts';
+import { FieldWriter, MAX_HEADER_BYTES, varintSize } from './writer.ts';
 
 const METADATA_FIELD = 1;
 const ITEM_FIELD = 2;
@@ -104,9 +104,10 @@ export function protobufListWriter({
   continue: token,
   remainingItemCount,
 }: ListHead): ListWriter {
-  const metadata = [stringField(1, ''), stringField(2, resourceVersion), stringField(3, token)];
-  if (remainingItemCount !== undefined) metadata.push(integerField(4, remainingItemCount));
-  return itemWriter({ type, list: delimitedField(METADATA_FIELD, metadata), envelope: [ENVELOPE_END] });
+  const metadata = new FieldWriter().string(1, '').string(2, resourceVersion).string(3, token);
+  if (remainingItemCount !== undefined) metadata.integer(4, remainingItemCount);
+  const list = [new FieldWriter().bytes(METADATA_FIELD, metadata.written).written];
+  return itemWriter({ type, list, envelope: [ENVELOPE_END] });
 }
 
 /** The list's length comes first, so nothing can be sent before the last item is known. */
@@ -122,7 +123,8 @@ function itemWriter(layout: Layout): ListWriter {
       return undefined;
     },
     *finish(): Generator<Buffer> {
-      yield Buffer.concat([...envelopeStart(layout.type as TypeMeta, sizeOf(layout.list) + size), ...layout.list]);
+      const fields = Buffer.concat(layout.list);
+      yield envelopeStart(layout.type as TypeMeta, fields.length + size).raw(fields).written;
       held.reverse();
       for (let batch = held.pop(); batch; batch = held.pop()) yield frameItems(batch);
       yield Buffer.concat(layout.envelope);
@@ -135,13 +137,7 @@ function framedSize(items: readonly Buffer[]): number {
 }
 
 function frameItems(items: readonly Buffer[]): Buffer {
-  const framed = Buffer.allocUnsafe(framedSize(items));
-  let at = 0;
-  for (const item of items) {
-    framed[at] = ITEM_FIELD * 8 + DELIMITED;
-    at = writeVarint(framed, at + 1, item.length);
-    framed.set(item, at);
-    at += item.length;
-  }
-  return framed;
+  const out = new FieldWriter(framedSize(items) + MAX_HEADER_BYTES);
+  for (const item of items) out.bytes(ITEM_FIELD, item);
+  return out.written;
 }

@@ -1,5 +1,5 @@
 import { DELIMITED, type FieldCursor, VARINT } from './cursor.ts';
-import { delimitedField, integerField, stringField } from './encode.ts';
+import type { FieldWriter } from './writer.ts';
 
 /** By field number: a wire type, or the shape of a message. */
 export type Shape = readonly (number | Shape | undefined)[];
@@ -10,7 +10,7 @@ export interface Scalar {
   /** What `typeof` may say of it in JSON. */
   readonly types: readonly string[];
   read(field: FieldCursor): unknown;
-  write(number: number, value: never): Buffer[];
+  write(out: FieldWriter, number: number, value: never): void;
 }
 
 /** Fields by their JSON names. Those that it leaves out are never decoded, and survive every change. */
@@ -26,28 +26,28 @@ export const string: Scalar = {
   wire: DELIMITED,
   types: ['string'],
   read: (field) => field.string(),
-  write: (number, value: string) => [stringField(number, value)],
+  write: (out, number, value: string) => out.string(number, value),
 };
 
 export const integer: Scalar = {
   wire: VARINT,
   types: ['number'],
   read: (field) => field.integer(),
-  write: (number, value: number) => [integerField(number, value)],
+  write: (out, number, value: number) => out.integer(number, value),
 };
 
 export const flag: Scalar = {
   wire: VARINT,
   types: ['boolean'],
   read: (field) => field.integer() !== 0,
-  write: (number, value: boolean) => [integerField(number, Number(value))],
+  write: (out, number, value: boolean) => out.integer(number, Number(value)),
 };
 
 export const base64: Scalar = {
   wire: DELIMITED,
   types: ['string'],
   read: (field) => field.content().toString('base64'),
-  write: (number, value: string) => delimitedField(number, [Buffer.from(value, 'base64')]),
+  write: (out, number, value: string) => out.bytes(number, Buffer.from(value, 'base64')),
 };
 
 export const time: Scalar = {
@@ -57,7 +57,8 @@ export const time: Scalar = {
     const inner = field.message();
     return inner.find(1) ? new Date(inner.integer() * 1000).toJSON()?.replace('.000', '') : undefined;
   },
-  write: (number, value: string) => delimitedField(number, [integerField(1, Math.floor(Date.parse(value) / 1000))]),
+  write: (out, number, value: string) =>
+    out.message(number, () => out.integer(1, Math.floor(Date.parse(value) / 1000))),
 };
 
 export const integerOrString: Scalar = {
@@ -68,12 +69,9 @@ export const integerOrString: Scalar = {
     if (inner.find(1) && inner.integer() === 1) return inner.find(3) ? inner.string() : '';
     return inner.find(2) ? inner.integer() : 0;
   },
-  write: (number, value: number | string) =>
-    delimitedField(
-      number,
-      typeof value === 'string'
-        ? [integerField(1, 1), stringField(3, value)]
-        : [integerField(1, 0), integerField(2, value)],
+  write: (out, number, value: number | string) =>
+    out.message(number, () =>
+      typeof value === 'string' ? out.integer(1, 1).string(3, value) : out.integer(1, 0).integer(2, value),
     ),
 };
 
@@ -95,6 +93,16 @@ export function map(number: number, scalar = string): Field {
 
 export function inline(number: number, message: Message): Field {
   return { number, form: 'inline', message };
+}
+
+/** The field with this JSON name, or the inline one that contains it. */
+export function holderOf(message: Message, name: string): Field | undefined {
+  if (Object.hasOwn(message, name)) return message[name];
+  return Object.values(message).find((field) => field.form === 'inline' && holderOf(field.message, name));
+}
+
+export function notInTable(name: string): Error {
+  return new Error(`the field ${name} is not in the table of protobuf field numbers`);
 }
 
 function isScalar(type: Scalar | Message): type is Scalar {
