@@ -1,5 +1,6 @@
 import { type Command, Option } from 'commander';
-import { formatFindings } from '../../node/doctor/finding.ts';
+import type { Finding } from '../../node/doctor/finding.ts';
+import { columns } from '../columns.ts';
 import { examine } from '../operator/examine.ts';
 import { withSite } from '../operator/site.ts';
 import { addSettings } from '../settings/flags.ts';
@@ -13,7 +14,16 @@ export function define(command: Command): void {
   command.action(async ({ output, strict }: { output?: 'json'; strict?: boolean }) => {
     const settings = await read();
     const findings = await withSite(settings, (site) => examine(settings, site));
-    process.stdout.write(output ? `${JSON.stringify(findings, null, 2)}\n` : formatFindings(findings));
+    process.stdout.write(output ? `${JSON.stringify(findings, null, 2)}\n` : columns(findings.flatMap(rowsOf), 2));
     if (findings.some(({ level }) => level === 'fail' || (strict && level === 'warn'))) process.exitCode = 1;
   });
+}
+
+function rowsOf(finding: Finding): string[][] {
+  const { level, check, message } = finding;
+  if (level === 'ok') return [[level, check, message]];
+  return [
+    [level.toUpperCase(), check, message],
+    ['', '', `fix: ${finding.fix}`],
+  ];
 }

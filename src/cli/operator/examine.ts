@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import { inspectCache } from '../../cache/inspect.ts';
 import { type Survey, surveyCache } from '../../cache/survey.ts';
 import type { HubStatus } from '../../hub.ts';
@@ -47,6 +48,8 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   if (!connection) return findings;
   const { options, send } = connection;
   const signal = AbortSignal.timeout(ANSWER_MS);
+  // The permissions are asked about all at once.
+  setMaxListeners(0, signal);
   const renew = 'renew them with `kubeadm join`, or give the hub a join-token';
   const usable = await run('credentials', renew, () => checkCredentials(options.credentials, Date.now()));
   const link = await checkLink(send, signal, Date.now);

@@ -20,19 +20,6 @@ export function orOk(problems: Finding[], check: string, fine: string): Finding[
   return problems.length > 0 ? problems : [ok(check, fine)];
 }
 
-export function formatFindings(findings: readonly Finding[]): string {
-  const width = Math.max(...findings.map(({ check }) => check.length));
-  const line = (level: string, check: string, text: string): string =>
-    `${level.padEnd(4)}  ${check.padEnd(width)}  ${text.replace(/\p{Cc}+/gu, ' ')}\n`;
-  return findings
-    .map((finding) =>
-      finding.level === 'ok'
-        ? line('ok', finding.check, finding.message)
-        : line(finding.level.toUpperCase(), finding.check, finding.message) + line('', '', `fix: ${finding.fix}`),
-    )
-    .join('');
-}
-
 /** `a, b, c and 4 more` */
 export function someOf(names: readonly string[], most = 3): string {
   return names.slice(0, most).join(', ') + (names.length > most ? ` and ${names.length - most} more` : '');

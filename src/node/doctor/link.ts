@@ -46,10 +46,7 @@ export async function checkCredentials(credentials: CredentialSource, now: numbe
     const fix = "turn on kubelet's rotateCertificates, and look for its request in `kubectl get csr`";
     return warn('credentials', `the node's certificate ends in ${days} days, and has not been renewed`, fix);
   }
-  return ok(
-    'credentials',
-    `the node's certificate has ${days} days left, which is the longest outage that it outlasts`,
-  );
+  return ok('credentials', `the node's certificate has ${days} days left; a longer outage needs a new one`);
 }
 
 /** Whether the server takes the credentials for this node's. */

@@ -50,5 +50,6 @@ export async function removeInterface({ interfaceName: name }: Site): Promise<vo
 /** Whether the file has a URL of the endpoint. Some put brackets around an address whatever its family. */
 export function namesEndpoint(file: string, { host, port }: Endpoint): boolean {
   if (!statSync(file, { throwIfNoEntry: false })?.isFile()) return false;
-  return readFileSync(file, 'utf8').replace(/[[\]]/g, '').includes(`//${host}:${port}`);
+  const [, ...rests] = readFileSync(file, 'utf8').replace(/[[\]]/g, '').split(`//${host}:${port}`);
+  return rests.some((rest) => !/^\d/.test(rest));
 }
