@@ -12,6 +12,7 @@ export async function setScene(flags = {}) {
   openRunDirectory();
   heading('Starting etcd, kube-apiserver, an admission webhook and the hub, all on loopback');
   const cluster = await startCluster();
+  await cluster.applyShippedRbac();
   await startInjector(cluster, await freePort());
   await cluster.admin.create(pod({ namespace: 'default', name: 'checkout' }, { nodeName }));
   const hub = await startHub({ cluster, nodeName, flags });

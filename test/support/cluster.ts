@@ -5,7 +5,7 @@ import { binary } from './binaries.ts';
 import { Client, type ClientOptions, type Credentials } from './client.ts';
 import { run } from './daemon.ts';
 import { eventually } from './eventually.ts';
-import { tempDir, unique } from './scratch.ts';
+import { projectRoot, tempDir, unique } from './scratch.ts';
 
 export interface Rule {
   /** The core group unless given. */
@@ -77,6 +77,11 @@ export class Cluster {
   async kubectl(args: string[], input?: string) {
     const flags = [`--kubeconfig=${join(this.dir, 'admin.conf')}`, `--cache-dir=${join(this.dir, 'kubectl')}`];
     return run([await binary('kubectl'), ...flags, ...args], { input });
+  }
+
+  /** Gives nodes the reads that sharing and some filters need. Not for the shared cluster. */
+  applyShippedRbac() {
+    return this.kubectl(['apply', '-f', join(projectRoot, 'config/rbac.yaml')]);
   }
 
   /** Creates a namespace with a unique name and the `default` service account that pods need. */

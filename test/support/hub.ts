@@ -34,7 +34,10 @@ export class Hub {
     public flags: Flags,
     env?: RunOptions['env'],
   ) {
-    this.daemon = new Daemon(outpostCommand, { env: { NODE_OPTIONS: undefined, ...env } });
+    this.daemon = new Daemon(outpostCommand, {
+      env: { NODE_OPTIONS: undefined, ...env },
+      logFile: join(tempDir('log'), 'hub.log'),
+    });
   }
 
   get rootDir() {

@@ -85,6 +85,7 @@ export async function openShop({ controllers = [], ...options }: RigOptions = {}
     controllerFlags: { 'pvclaimbinder-sync-period': '1s', ...options.controllerFlags },
   });
   const { cluster } = rig;
+  await cluster.applyShippedRbac();
   await rig.write('/var/lib/stock/word', 'claim');
   await cluster.serviceAccount(namespace, 'till');
   await cluster.grant(`system:serviceaccount:${namespace}:till`, [{ resources: ['configmaps'] }], namespace);
