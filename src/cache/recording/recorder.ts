@@ -44,8 +44,9 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
       askedAt: number,
     ): Promise<ApiResponse> | ApiResponse {
       if (request.verb === 'watch') {
+        // A reader of a shared view that passes through for once needs no copy, as long as that view is being fed.
         const source = views.catalog.get(idOf(subject))?.head.source;
-        const framed = subject.form !== 'document' && !views.memory.pinned.has(source ?? '') && frameWatch(response);
+        const framed = subject.form !== 'document' && views.watchers(source ?? '') === 0 && frameWatch(response);
         if (!framed) return response;
         const events = new WatchRecorder(watching, subject, request).record(framed.body.events, askedAt);
         return { ...framed, body: new WatchBody(framed.body.encoding, events) };

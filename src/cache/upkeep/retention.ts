@@ -16,11 +16,14 @@ export interface Reliance {
   /** By `nameOfNeed`. */
   readonly objects: ReadonlySet<string>;
   readonly users: ReadonlySet<string>;
+  readonly hasVolumes: boolean;
 }
 
-export function isReliedOn(view: View, { objects, users }: Reliance): boolean {
+export function isReliedOn(view: View, { objects, users, hasVolumes }: Reliance): boolean {
   const { user, scope } = view.head.subject;
-  return isKubelets(view) ? objects.has(nameOfNeed(scope)) : users.has(user);
+  if (!isKubelets(view)) return users.has(user);
+  // kubelet gets one to mount a CSI volume. Its name is a hash, which does not say for which.
+  return scope.resource === 'volumeattachments' ? hasVolumes : objects.has(nameOfNeed(scope));
 }
 
 /** Without kubelet's pod list nobody knows what a pod needs, so all that one might need stays. */

@@ -124,6 +124,7 @@ export class Upkeep {
     const named = new Map(needs.map((need) => [nameOfNeed(need), need]));
     this.#reliance = {
       objects: new Set(named.keys()),
+      hasVolumes: needs.some(({ resource }) => resource === 'persistentvolumes'),
       users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
     };
     callers.keepPods(new Set(here.map(({ uid }) => uid)));
