@@ -1,22 +1,16 @@
-import { readBody } from '../kube/body.ts';
 import type { Credential } from '../kube/credentials.ts';
-import type { ApiResponse } from '../kube/handler.ts';
-import { ownRequest } from '../kube/own-request.ts';
 import type { Dialer, Identity } from './dialer.ts';
 import { Exchange, isLongRunning, type Outgoing } from './exchange.ts';
 import { Pool } from './pool.ts';
+import { Prober, TICK_MS } from './prober.ts';
 import { Sessions } from './sessions.ts';
 
-/** Silence is counted in ticks, so a hub that is short of CPU, or whose clock jumps, blames nobody else. */
-export const TICK_MS = 100;
 /** Above the round trip of a slow link. With a probe's patience it stays under 5 s. */
 const SUSPECT_MS = 1400;
 /** A read that gets nothing on an old connection, from a server that answers others, tries a new one. */
 const STALE_MS = 6000;
 /** kube-apiserver ends a request after 60 s. */
 const STALLED_MS = 75_000;
-/** A probe proves most on a new connection, but a run of probes shares one. */
-const PROBE_CONNECTION_MS = 4500;
 
 /** The connections of one TLS identity. The server prefers a certificate to a token, so identities share none. */
 interface Route {
@@ -25,22 +19,15 @@ interface Route {
   readonly sessions: Sessions;
 }
 
-/** kube-apiserver marks all that it answers or relays, so an error without the mark is a load balancer's. */
-export function isGatewayError({ status, headers }: ApiResponse): boolean {
-  return status >= 502 && headers['audit-id'] === undefined;
-}
-
 /** The connections to one server, and the signs of life that come over them. */
 export class ApiServer {
   readonly dialer: Dialer;
-  /** The path under which a front end such as Rancher's serves the API. */
-  readonly prefix: string;
+  readonly prober: Prober;
   readonly #owed = new Set<Exchange>();
   readonly #bare: Route;
   #node: Route;
-  readonly #probes: Pool;
-  #probeIdle: NodeJS.Timeout | undefined;
-  #probeSilence = 0;
+  /** Also those of earlier certificates, whose watches run to their end. */
+  #routes: Route[];
   #received = 0;
   /** Milliseconds since any connection received anything, while somebody waited. */
   #quiet = 0;
@@ -49,15 +36,10 @@ export class ApiServer {
 
   constructor(dialer: Dialer) {
     this.dialer = dialer;
-    this.prefix = dialer.url.pathname.replace(/\/+$/, '');
     this.#bare = this.#route({});
     this.#node = this.#route({});
-    const onStep = (): void => {
-      this.#probeSilence = 0;
-    };
-    this.#probes = new Pool(dialer.url.origin, (signal) =>
-      dialer.dial(this.#node.identity, ['http/1.1'], signal, onStep),
-    );
+    this.#routes = [this.#bare, this.#node];
+    this.prober = new Prober(dialer, () => this.#node.identity);
   }
 
   /** Whether there is any silence to count. */
@@ -68,9 +50,9 @@ export class ApiServer {
   /** Without a credential, it goes on a connection that has no client certificate. */
   send(outgoing: Outgoing, credential: Credential | undefined): Exchange {
     if (credential && credential.cert !== this.#node.identity.credential.cert) {
-      // Watches on the old certificate run to their end.
       this.#node.pool.drop();
       this.#node = this.#route(credential);
+      this.#routes = [...this.#routes.filter((old) => old === this.#bare || old.sessions.inUse), this.#node];
     }
     const route = credential ? this.#node : this.#bare;
     const exchange = new Exchange(outgoing, this.#owed);
@@ -92,51 +74,22 @@ export class ApiServer {
       if (exchange.silence < SUSPECT_MS) continue;
       // The longer a slow request has run on a server that answers probes, the rarer they get.
       suspect ||= this.#quiet >= Math.max(SUSPECT_MS, exchange.silence / 3);
-      if (exchange.silence === SUSPECT_MS) for (const { sessions } of [this.#bare, this.#node]) sessions.verify();
+      if (exchange.silence === SUSPECT_MS) for (const { sessions } of this.#routes) sessions.verify();
       if (!up || exchange.silence >= patienceFor(exchange)) exchange.fail(new Error('no answer'));
     }
     if (!this.awaited) this.#quiet = 0;
     return suspect;
   }
 
-  /** Asks whether the server is ready. It fails once the server has been silent, on every connection, for `patience`. */
-  async probe(patience: number): Promise<number> {
-    clearTimeout(this.#probeIdle);
-    const request = ownRequest('GET', '/readyz', { signal: AbortSignal.timeout(STALLED_MS) });
-    const outgoing = { request, path: this.prefix + request.url, headers: request.headers, received: { value: 0 } };
-    const exchange = new Exchange(outgoing, new Set());
-    let heard = this.dialer.bytes().received;
-    this.#probeSilence = 0;
-    const timer = setInterval(() => {
-      const { received } = this.dialer.bytes();
-      this.#probeSilence = received === heard ? this.#probeSilence + TICK_MS : 0;
-      heard = received;
-      if (this.#probeSilence >= patience) exchange.fail(new Error(`no answer for ${patience / 1000}s`));
-    }, TICK_MS).unref();
-    try {
-      this.#probes.send(exchange);
-      const answer = await exchange.answer;
-      await readBody(answer.body, 1 << 20);
-      if (isGatewayError(answer)) throw new Error(`a gateway in front of it answers ${answer.status}`);
-      return answer.status;
-    } catch (error) {
-      if (exchange.status === 0) this.#probes.drop();
-      throw (error as Error).cause ?? error;
-    } finally {
-      clearInterval(timer);
-      this.#probeIdle = setTimeout(() => this.#probes.drop(), PROBE_CONNECTION_MS).unref();
-    }
-  }
-
   /** Where one idle connection has died unnoticed, so have the others. */
   dropIdle(): void {
-    for (const { pool } of [this.#bare, this.#node]) pool.drop();
+    for (const { pool } of this.#routes) pool.drop();
   }
 
   /** The server is down. Only answers that are still arriving, logs and tunnels go on: TCP may carry them through. */
   abandon(reason: Error): void {
     for (const exchange of this.#owed) if (!exchange.sent || exchange.silence >= SUSPECT_MS) exchange.fail(reason);
-    for (const { sessions } of [this.#bare, this.#node]) sessions.drop(reason);
+    for (const { sessions } of this.#routes) sessions.drop(reason);
     this.dropIdle();
   }
 

@@ -32,6 +32,8 @@ export interface Identity {
 /** Opens connections to one server, and counts their bytes. */
 export class Dialer {
   readonly url: URL;
+  /** The path under which a front end such as Rancher's serves the API. */
+  readonly prefix: string;
   readonly #cluster: Cluster;
   readonly #proxy: URL | undefined;
   readonly #resolve: (host: string) => Promise<LookupAddress[]>;
@@ -42,6 +44,7 @@ export class Dialer {
 
   constructor(url: URL, cluster: Cluster, network: Network) {
     this.url = url;
+    this.prefix = url.pathname.replace(/\/+$/, '');
     this.#cluster = cluster;
     this.#proxy = proxyFor(url, cluster.proxyUrl, network.env ?? process.env);
     this.#resolve = network.resolve ?? ((host): Promise<LookupAddress[]> => dns.lookup(host, { all: true }));

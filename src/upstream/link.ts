@@ -2,8 +2,9 @@ import { randomInt } from 'node:crypto';
 import type { Link } from '../kube/handler.ts';
 import { UnreachableError } from '../kube/status.ts';
 import type { Log } from '../telemetry.ts';
-import { type ApiServer, TICK_MS } from './api-server.ts';
+import type { ApiServer } from './api-server.ts';
 import type { LinkOptions } from './link-options.ts';
+import { TICK_MS } from './prober.ts';
 
 const FIRST_PROBE_MS = 100;
 /** While another server carries the traffic, a dead one can wait. */
@@ -102,10 +103,9 @@ export class ServerLink implements Link {
     this.#ticker = undefined;
   }
 
-  /** The status that the server answered with, or why it did not. */
   #probe({ server }: Health): Promise<number | Error> {
     this.probes++;
-    return server.probe(this.#options.heartbeatTimeoutSeconds * 1000).catch((error: Error) => error);
+    return server.prober.probe(this.#options.heartbeatTimeoutSeconds * 1000);
   }
 
   async #confirm(health: Health): Promise<boolean> {

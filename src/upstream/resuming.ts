@@ -157,16 +157,23 @@ class Watch {
   /** Opens the watch as the client asked for it. */
   async #begin(): Promise<ApiResponse> {
     let response = await this.#ask({});
-    const framed = this.#mayBecomeStreaming ? frameWatch(response) : undefined;
-    if (framed) {
-      const events = await unlessRefused(framed.body);
-      response = events
-        ? { ...framed, body: new WatchBody(framed.body.encoding, events) }
-        : await this.#next(this.#request);
+    if (response.status === 200 && !this.#request.options.allowWatchBookmarks) {
+      response = (await this.#ifBookmarksDoNoHarm(response)) ?? (await this.#next(this.#request));
     }
     const unplaced = this.#progress.version === '' && !this.#request.options.sendInitialEvents;
     if (unplaced && response.status === 200) setTimeout(() => this.#findStart(), MARKER_MS).unref();
     return response;
+  }
+
+  /** Gives the watch up where the server fails it for them, or where they cannot be taken out of its encoding. */
+  async #ifBookmarksDoNoHarm(response: ApiResponse): Promise<ApiResponse | undefined> {
+    const framed = frameWatch(response);
+    if (!framed) {
+      if (!Buffer.isBuffer(response.body)) await response.body[Symbol.asyncIterator]().return?.();
+      return undefined;
+    }
+    const events = this.#mayBecomeStreaming ? await unlessRefused(framed.body) : framed.body.events;
+    return events && { ...framed, body: new WatchBody(framed.body.encoding, events) };
   }
 
   /** Learns where a watch began that named no version, in case it is cut before its first bookmark. */

@@ -4,9 +4,10 @@ import { qualifiedName } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
 import { inflateResponse } from '../wire/framing.ts';
-import { type ApiServer, isGatewayError } from './api-server.ts';
+import type { ApiServer } from './api-server.ts';
 import { type Answer, isLongRunning } from './exchange.ts';
 import type { ServerLink } from './link.ts';
+import { isGatewayError } from './prober.ts';
 
 /** Gets each request to a server that is up, with its caller's credentials. */
 export class Sender {
@@ -44,9 +45,9 @@ export class Sender {
       else if (credential?.token) headers.authorization = `Bearer ${credential.token}`;
       if (inflate) headers['accept-encoding'] = 'gzip';
       if (headers.expect) headers.expect = undefined;
-      const impatient = failed === undefined && isRead(request, upgrade);
+      const impatient = failed === undefined && plainRead && isRead(request, upgrade);
       const exchange = server.send(
-        { request, path: server.prefix + request.url, headers, upgrade, impatient, received },
+        { request, path: server.dialer.prefix + request.url, headers, upgrade, impatient, received },
         credential,
       );
 

@@ -121,6 +121,10 @@ export class Sessions {
     this.#overHttp1 = overHttp1;
   }
 
+  get inUse(): boolean {
+    return this.#sessions.size > 0 || this.#opening !== undefined;
+  }
+
   send(exchange: Exchange, reused = true): void {
     const session = [...this.#sessions].find((open) => open.hasRoom);
     if (session) {

@@ -1,9 +1,11 @@
 import { STATUS_CODES } from 'node:http';
 import type { Duplex } from 'node:stream';
-import { pipeline } from 'node:stream/promises';
+import { finished, pipeline } from 'node:stream/promises';
 import type { ApiResponse } from '../kube/handler.ts';
 import { StatusError, statusResponse } from '../kube/status.ts';
 import type { Answer } from './exchange.ts';
+
+const LINGER_MS = 5000;
 
 /**
  * Gives a client that asked for an upgrade the server's answer, and after a 101 joins the two connections until either
@@ -14,17 +16,16 @@ export async function tunnel(asking: Promise<Answer>, client: Duplex, head: Buff
     statusResponse((error instanceof StatusError ? error : new StatusError(502, 'BadGateway', error.message)).status),
   );
   const { socket, body } = answer;
+  client.write(headOf(socket ? answer : { ...answer, headers: { ...answer.headers, connection: 'close' } }));
   if (socket) {
-    client.write(headOf(answer));
     socket.write(head);
-    // The server's end closes the tunnel; the client's may be only the end of its input.
-    pipeline(client, socket).catch(() => socket.destroy());
-    await pipeline(socket, client).catch(() => undefined);
-    socket.destroy();
-  } else {
-    client.write(headOf({ ...answer, headers: { ...answer.headers, connection: 'close' } }));
-    await pipeline(Buffer.isBuffer(body) ? [body] : body, client).catch(() => undefined);
+    client.pipe(socket);
   }
+  // The server's end closes the tunnel; the client's may be only the end of its input.
+  await pipeline(socket ?? (Buffer.isBuffer(body) ? [body] : body), client).catch(() => undefined);
+  socket?.destroy();
+  // Closing with input unread would reset the connection, and drop what the client has yet to receive.
+  await finished(client.unpipe().resume(), { signal: AbortSignal.timeout(LINGER_MS) }).catch(() => undefined);
   client.destroy();
   return answer.status;
 }

@@ -2,7 +2,7 @@ import { createHash, createHmac } from 'node:crypto';
 import type { Cluster, Credential, CredentialSource } from '../../kube/credentials.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
-import type { Log } from '../../telemetry.ts';
+import { type Log, SILENT } from '../../telemetry.ts';
 import { requestCertificate } from '../pki/csr.ts';
 import { certificatesIn, type KeyPair } from '../pki/key-pair.ts';
 import { parseKubeconfig } from './kubeconfig.ts';
@@ -15,8 +15,6 @@ export type Connect = (options: { cluster: Cluster; credentials: CredentialSourc
   readonly send: Handler;
   close(): void;
 };
-
-const SILENT: Log = { debug(): void {}, info(): void {}, warn(): void {}, error(): void {} };
 
 /** Its outages are the hub's own, which are logged already. */
 async function withClient<T>(

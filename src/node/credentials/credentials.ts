@@ -72,8 +72,9 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     this.#plugin = exec && new ExecPlugin(exec, log);
 
     const bootstraps = options.bootstrapFile !== undefined || options.joinToken !== undefined;
-    // Yurthub's users start the hub before kubelet has a certificate. In a kubeconfig, a missing file is a mistake.
-    if (problem && !bootstraps && (options.kubeconfig || !this.nodeName)) throw new Error(problem);
+    // A certificate that a power cut has damaged, or that kubelet has yet to get, must not cost the node its cache.
+    const mistaken = !this.nodeName || (options.kubeconfig !== undefined && problem?.startsWith('ENOENT'));
+    if (problem && mistaken && !bootstraps) throw new Error(problem);
     if (servers.length === 0) throw new SettingError(`--server-addr is needed with ${setting}`);
     if (!bootstraps) return;
     if (!this.nodeName) throw new SettingError('--node-name is needed to ask for a certificate with a bootstrap token');

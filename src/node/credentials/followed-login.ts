@@ -11,7 +11,7 @@ export class FollowedLogin {
   readonly #load: (read: Read) => Promise<Login>;
   readonly #log: Log;
   readonly #files = new Set<string>();
-  #reading: Promise<void> | undefined;
+  #reading = Promise.resolve();
   #complaint: string | undefined;
   #closed = false;
 
@@ -27,9 +27,7 @@ export class FollowedLogin {
 
   /** Never rejects. */
   readonly refresh = (): Promise<void> => {
-    this.#reading ??= this.#reload().finally(() => {
-      this.#reading = undefined;
-    });
+    this.#reading = this.#reading.then(() => this.#reload());
     return this.#reading;
   };
 

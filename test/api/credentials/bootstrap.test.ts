@@ -30,10 +30,15 @@ beforeAll(async () => {
   // What `kubeadm init` leaves for nodes to join with.
   const [id, tokenSecret] = joinToken.split('.');
   const usages = { 'usage-bootstrap-authentication': 'true', 'usage-bootstrap-signing': 'true' };
-  const token = secret({ namespace: 'kube-system', name: `bootstrap-token-${id}` }, { 'token-id': id, 'token-secret': tokenSecret, ...usages });
+  const token = secret(
+    { namespace: 'kube-system', name: `bootstrap-token-${id}` },
+    { 'token-id': id, 'token-secret': tokenSecret, ...usages },
+  );
   await cluster.admin.create({ ...token, type: 'bootstrap.kubernetes.io/token' });
   const kubeconfig = `clusters:\n- name: ""\n  cluster: {server: "${cluster.url}", certificate-authority-data: ${btoa(cluster.ca)}}\ncontexts: null\ncurrent-context: ""\nusers: null\n`;
-  await eventually(() => cluster.admin.create(configMap({ namespace: 'kube-public', name: 'cluster-info' }, { kubeconfig })));
+  await eventually(() =>
+    cluster.admin.create(configMap({ namespace: 'kube-public', name: 'cluster-info' }, { kubeconfig })),
+  );
   await cluster.grant('system:anonymous', [{ resources: ['configmaps'], verbs: ['get'] }], 'kube-public');
   const apiGroup = 'rbac.authorization.k8s.io';
   for (const [group, role] of [

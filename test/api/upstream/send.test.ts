@@ -112,7 +112,7 @@ test.concurrent('a client that leaves cancels its request, before the answer or 
     if (!request.url.includes('silent')) response.write('a');
   });
   const { open } = connect([url]);
-  for (const path of ['/silent', LOG, '/api/v1/pods?watch=1', '/api/v1/silent?watch=1']) {
+  for (const path of ['/silent', LOG, '/api/v1/pods?watch=1&allowWatchBookmarks=1', '/api/v1/silent?watch=1']) {
     const leaving = new AbortController();
     const reading = open(path, { signal: leaving.signal }).then(({ body }) => readBody(body, 100));
     const request = await eventually(() => requests.find(({ url }) => url.startsWith(path)) ?? false);
@@ -122,7 +122,7 @@ test.concurrent('a client that leaves cancels its request, before the answer or 
   }
 });
 
-test.concurrent.each([LOG, '/api/v1/pods?watch=1'])(
+test.concurrent.each([LOG, '/api/v1/pods?watch=1&allowWatchBookmarks=1&sendInitialEvents=1'])(
   'a stalled reader of %s holds back its sender and nobody else',
   async (path) => {
     const total = 64 << 20;
@@ -169,5 +169,5 @@ test.concurrent('a watch whose stream is reset throws, and one behind an HTTP/1.
     ALPNCallback: () => 'http/1.1',
   });
   const { text } = await connect([`${old.url}/k8s/clusters/c1/`]).ask('/api/v1/pods?watch=1');
-  expect(text).toBe('1.1 /k8s/clusters/c1/api/v1/pods?watch=1&allowWatchBookmarks=true');
+  expect(text).toBe('1.1 /k8s/clusters/c1/api/v1/pods?watch=1');
 });

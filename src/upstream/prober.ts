@@ -1,0 +1,66 @@
+import { readBody } from '../kube/body.ts';
+import type { ApiResponse } from '../kube/handler.ts';
+import { ownRequest } from '../kube/own-request.ts';
+import type { Dialer, Identity } from './dialer.ts';
+import { Exchange } from './exchange.ts';
+import { Pool } from './pool.ts';
+
+/** Silence is counted in ticks, so a hub that is short of CPU, or whose clock jumps, blames nobody else. */
+export const TICK_MS = 100;
+/** A probe proves most on a new connection, but a run of probes shares one. */
+const CONNECTION_MS = 4500;
+const TIMEOUT_MS = 60_000;
+
+/** kube-apiserver marks all that it answers or relays, so an error without the mark is a load balancer's. */
+export function isGatewayError({ status, headers }: ApiResponse): boolean {
+  return status >= 502 && headers['audit-id'] === undefined;
+}
+
+/** Asks one server whether it is ready, one probe at a time. */
+export class Prober {
+  readonly #dialer: Dialer;
+  readonly #pool: Pool;
+  #idle: NodeJS.Timeout | undefined;
+  #silence = 0;
+
+  /** It shows the node's certificate, which a front end may demand. */
+  constructor(dialer: Dialer, identity: () => Identity) {
+    const onStep = (): void => {
+      this.#silence = 0;
+    };
+    this.#dialer = dialer;
+    this.#pool = new Pool(dialer.url.origin, (signal) => dialer.dial(identity(), ['http/1.1'], signal, onStep));
+  }
+
+  /** The status that the server answers with, or why it does not: an error, or `patience` without a byte from it. */
+  async probe(patience: number): Promise<number | Error> {
+    clearTimeout(this.#idle);
+    const request = ownRequest('GET', '/readyz', { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const path = this.#dialer.prefix + request.url;
+    const exchange = new Exchange({ request, path, headers: request.headers, received: { value: 0 } }, new Set());
+    let heard = this.#dialer.bytes().received;
+    this.#silence = 0;
+    const timer = setInterval(() => {
+      // On a slow link the probe may be queued behind a download, which is proof enough for now.
+      const { received } = this.#dialer.bytes();
+      this.#silence = received === heard ? this.#silence + TICK_MS : 0;
+      heard = received;
+      if (this.#silence >= patience) exchange.fail(new Error(`no answer for ${patience / 1000}s`));
+    }, TICK_MS).unref();
+    try {
+      this.#pool.send(exchange);
+      const answer = await exchange.answer;
+      await readBody(answer.body, 1 << 20);
+      this.#idle = setTimeout(() => this.#pool.drop(), CONNECTION_MS).unref();
+      return isGatewayError(answer) ? new Error(`a gateway in front of it answers ${answer.status}`) : answer.status;
+    } catch (error) {
+      this.#pool.drop();
+      // An old connection's end says nothing about the server.
+      return exchange.reused && this.#silence < patience
+        ? this.probe(patience)
+        : (((error as Error).cause ?? error) as Error);
+    } finally {
+      clearInterval(timer);
+    }
+  }
+}
