@@ -15,7 +15,7 @@ const text = (at: number, y: number, anchor: string, content: string) =>
 
 /** For each metric a bar to its worst variant's ratio, a dot for each variant, and a mark at its target. */
 export function chart(rows: Row[]) {
-  const titles = [...new Set(rows.filter((row) => ratioOf(row) !== undefined).map((row) => row.title))];
+  const titles = [...new Set(rows.filter((row) => row.factor || row.atMost).map((row) => row.title))];
   const bottom = TOP + titles.length * LINE;
   const grid = TICKS.flatMap((tick) => [
     `<path d="M${x(tick)} ${TOP}V${bottom}" stroke="${tick === 1 ? '#555' : '#ddd'}"/>`,

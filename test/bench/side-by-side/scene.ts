@@ -92,8 +92,9 @@ export class Scene {
   }
 
   /**
-   * Returns a function that changes the first `spread` objects in turn, at a steady rate, and resolves to a text that
-   * only the last event holds. It writes to etcd, since 500 updates a second would take the API server both cores.
+   * Returns a function that changes the first `spread` objects in turn, at a steady rate, and resolves to the rate
+   * reached and a text that only the last event holds. It writes to etcd, since 500 updates a second through the API
+   * server would take two cores.
    */
   async churner(resource: 'pods' | 'endpointslices', spread: number) {
     const etcd = new Client({ url: this.cluster.etcdUrl });
@@ -104,15 +105,19 @@ export class Scene {
       call('put', { key: keys[i % spread], value: btoa(values[i % spread].replace(STAMP, stamp(++this.stamps))) });
     return async (count: number, perSecond: number) => {
       const start = performance.now();
-      const writes: Promise<unknown>[] = [];
-      while (writes.length < count - 1) {
-        const early = start + (writes.length * 1000) / perSecond - performance.now();
-        if (early > 0) await sleep(early);
-        writes.push(put(writes.length));
-      }
-      await Promise.all(writes);
+      let begun = 0;
+      // Few at a time: the server drops a watcher that a burst after a stall would overrun.
+      const writer = async () => {
+        while (begun < count - 1) {
+          const turn = begun++;
+          const early = start + (turn * 1000) / perSecond - performance.now();
+          if (early > 0) await sleep(early);
+          await put(turn);
+        }
+      };
+      await Promise.all(times(6, writer));
       await put(count - 1);
-      return stamp(this.stamps);
+      return { last: stamp(this.stamps), rate: (count * 1000) / (performance.now() - start) };
     };
   }
 }

@@ -48,9 +48,14 @@ export class Answer {
     return object.type.kind.endsWith('List') ? (await this.list()).items : [object];
   }
 
-  /** A watch's changes, each with the time at which its last byte came. Ends the watch once it has `last`. */
+  /** Waits for a watch to bring this text. False where it ends first. */
+  async reaches(last: string) {
+    await eventually(() => this.response.closed || this.bytes.includes(last));
+    return this.bytes.includes(last);
+  }
+
+  /** A watch's changes up to the one with `last`, each with the time at which its last byte came. */
   async events(last: string) {
-    await eventually(() => this.bytes.includes(last));
     const { chunks, arrivals } = this;
     let at = 0;
     async function* replay() {

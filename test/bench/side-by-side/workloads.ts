@@ -103,22 +103,29 @@ async function watches(
 ) {
   const question = resource === 'pods' ? pods : slices;
   const churn = await scene.churner(resource, SMALL);
-  return async (contender: Contender, variant: Variant) => {
+  return async function take(contender: Contender, variant: Variant, attempt = 1): Promise<Sample> {
     const { resourceVersion } = await (await ask(contender, variant, listOf(question))).list();
     const watching = [scene.direct, ...times(readers, () => contender)];
     const answers = await Promise.all(watching.map((to) => open(to, variant, watchOf(question, resourceVersion))));
     await contender.settle();
-    let last = '';
+    let churned = { last: '', rate: 0 };
+    let whole = true;
     const spent = await cost(contender, count, async () => {
-      last = await churn(count, rate);
-      for (const answer of answers) await eventually(() => answer.bytes.includes(last));
+      churned = await churn(count, rate);
+      for (const answer of answers) whole &&= await answer.reaches(churned.last);
     });
-    const [original, ...seen] = await Promise.all(answers.map((answer) => answer.events(last)));
+    const [original, ...seen] = whole ? await Promise.all(answers.map((answer) => answer.events(churned.last))) : [];
     for (const answer of answers) answer.response.destroy();
+    if (!whole) {
+      if (attempt === 5) throw new Error(`watches keep ending early in ${contender.name}'s turn`);
+      console.error(`A watch ended early in ${contender.name}'s turn, which is taken again.`);
+      return take(contender, variant, attempt + 1);
+    }
     const objects = (events: typeof original) => events.map((event) => event.object);
     for (const events of seen) checkEquivalent(contender, variant, objects(events), objects(original));
     return {
       ...spent,
+      rate: churned.rate,
       delay: percentile(
         seen[0].map(({ time }, i) => time - original[i].time),
         0.99,
@@ -130,7 +137,8 @@ async function watches(
 /** Four at a time, under an agent that neither caches. Yurthub would answer kubelet's own lease without the server. */
 function small(title: string, method: 'GET' | 'PUT'): Workload {
   const question = { agent: 'bench', path: leasePath };
-  const count = scaled(2000);
+  // Not fewer in a quick run: V8 is still compiling during the first thousands.
+  const count = 2000;
   return {
     metrics: { cpu: { title: `${title}, CPU`, unit: 'ms', factor: 2 } },
     prepare: async (scene) => async (contender, variant) => {
@@ -250,6 +258,7 @@ export const workloads: Record<string, Workload> = {
     metrics: {
       cpu: { title: 'watch event, CPU', unit: 'ms', factor: 3 },
       delay: { title: 'watch event, added p99 delay at 500/s', unit: 'ms', factor: 2 },
+      rate: { title: 'watch event, rate reached', unit: '/s', moreIsBetter: true },
       disk: { title: 'watch event, written to disk', unit: 'KB', factor: 2 },
     },
     async prepare(scene) {
