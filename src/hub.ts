@@ -7,6 +7,7 @@ import type { FilteringReport } from './filtering/record.ts';
 import type { Selected } from './filtering/selection.ts';
 import { compose } from './kube/handler.ts';
 import type { Credentials, CredentialsReport } from './node/credentials/credentials.ts';
+import { keepHeapSmall } from './node/heap.ts';
 import { keepInterface } from './node/interface.ts';
 import type { KeyPair } from './node/pki/key-pair.ts';
 import { openLocalCa } from './node/pki/local-ca.ts';
@@ -119,6 +120,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);
+  keepHeapSmall();
 
   const serving = new ServingCertificate({ ...options, clusterCa: credentials.cluster.ca, local, send });
   const filtering = new Filtering({

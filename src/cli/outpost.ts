@@ -1,9 +1,49 @@
 #!/usr/bin/env node
-import { setFlagsFromString } from 'node:v8';
+import { Command, CommanderError } from 'commander';
+import { SettingError } from '../kube/setting-error.ts';
+import { VERSION } from '../version.ts';
+import { withBareSwitches } from './settings/flags.ts';
 
-// Set here, before the rest is loaded, so that they hold however the command was started.
-setFlagsFromString('--semi-space-growth-factor=1');
-setFlagsFromString('--liftoff-only');
+/** Each is `commands/NAME.ts`, which exports `define(command)` and is loaded only when it is the one to run. */
+const COMMANDS = {
+  serve: 'Run the hub. Flags with no command do the same.',
+  status: 'Show how the running hub is doing.',
+  doctor: 'Check this node, and whether its pods would start after an offline reboot.',
+  filters: 'Show the filter chain.',
+  filter: 'Run the filter chain over a file.',
+  cache: 'Inspect, verify or purge the cache.',
+  install: 'Install or upgrade the hub on this node, and point kubelet at it.',
+  uninstall: 'Restore this node to how it was without the hub.',
+  controller: 'Run the cloud-side controller.',
+};
 
-const { run } = await import('./program.ts');
+const OWN_FLAGS = ['-h', '--help', '--version'];
+
+/** Leaves the exit code in `process.exitCode`: 2 for a wrong command line or setting, 1 for any other failure. */
+async function run(given: readonly string[]): Promise<void> {
+  const args = given[0]?.startsWith('-') && !OWN_FLAGS.includes(given[0]) ? ['serve', ...given] : given;
+  const program = new Command('outpost')
+    .description('A node-local proxy for the Kubernetes API that keeps a node working with its uplink down.')
+    .version(VERSION, '--version', 'Print the version.')
+    .configureOutput({ outputError: (message) => complain(message.replace(/^error: /, '')) })
+    .exitOverride();
+  try {
+    for (const [name, summary] of Object.entries(COMMANDS)) {
+      const command = program.command(name).description(summary).summary(summary);
+      if (name === args[args[0] === 'help' ? 1 : 0]) await (await import(`./commands/${name}.ts`)).define(command);
+    }
+    await program.parseAsync(withBareSwitches(program, args), { from: 'user' });
+  } catch (error) {
+    if (error instanceof CommanderError) process.exitCode = error.exitCode === 0 ? 0 : 2;
+    else {
+      complain((error as Error).message);
+      process.exitCode = error instanceof SettingError ? 2 : 1;
+    }
+  }
+}
+
+function complain(message: string): void {
+  process.stderr.write(`outpost: ${message.trim().replace(/\s*\n\s*/g, ' ')}\n`);
+}
+
 await run(process.argv.slice(2));

@@ -22,6 +22,8 @@ import { Peers } from './peer/peers.ts';
 import { Traffic, type TrafficReport } from './traffic.ts';
 
 const DRAIN_MS = 2500;
+/** No client is asked for a certificate, and loading the system's roots would slow the start. */
+const NO_ROOTS = { ca: [] };
 
 export interface ListenersOptions {
   readonly proxyPort: number;
@@ -132,13 +134,14 @@ export class Listeners {
     this.#byEnds.set(ends, connection);
     socket.once('close', () => this.#byEnds.get(ends) === connection && this.#byEnds.delete(ends));
     const certificate = this.#options.certificate();
-    if (certificate !== this.#certificate) this.#tls.setSecureContext(certificate);
+    if (certificate !== this.#certificate) this.#tls.setSecureContext({ ...certificate, ...NO_ROOTS });
     this.#certificate = certificate;
     this.#tls.emit('connection', socket);
   };
 
   #createTls(): TlsServer {
-    const server = createTlsServer({ ALPNProtocols: ['h2', 'http/1.1'], handshakeTimeout: 30_000 }, (socket) => {
+    const options = { ALPNProtocols: ['h2', 'http/1.1'], handshakeTimeout: 30_000, ...NO_ROOTS };
+    const server = createTlsServer(options, (socket) => {
       const connection = this.#byEnds.get(endsOf(socket));
       if (!connection) return void socket.destroy();
       this.#bySocket.set(socket, connection);

@@ -5,6 +5,8 @@ import type { Pace } from './pace.ts';
 /** From inside a cgroup namespace the path can lack `kubepods`, but never the pod's UID. */
 const POD_CGROUP = /kubepods|[/-]pod[\da-f_-]{32,36}/;
 
+let ownFacts: ProcessFacts | undefined;
+
 export function isTrustedUser(uid: number): boolean {
   return uid === 0 || uid === process.getuid?.();
 }
@@ -70,8 +72,9 @@ function mayBeNode(pid: string, names: readonly string[]): boolean {
   // A package upgrade replaces kubelet's file under it.
   const executable = ifThere((path) => readlinkSync(path), `/proc/${pid}/exe`)?.replace(/ \(deleted\)$/, '');
   if (!executable || !(names.includes(executable) || names.includes(basename(executable)))) return false;
-  const [peer, hub] = [describe(pid), describe('self')];
-  return peer !== undefined && hub !== undefined && isOnHost(peer, hub);
+  const peer = describe(pid);
+  ownFacts ??= describe('self');
+  return peer !== undefined && ownFacts !== undefined && isOnHost(peer, ownFacts);
 }
 
 /** The text of /proc/PID/status and /proc/PID/cgroup. */
