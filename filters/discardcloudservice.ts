@@ -1,5 +1,5 @@
-import { defineFilter, hidden, unchanged } from '../src/filtering/api.ts';
-import { keyOf, type Service } from '../src/kube/objects.ts';
+import { defineFilter, hidden, isNamed, unchanged } from '../src/filtering/api.ts';
+import type { Service } from '../src/kube/objects.ts';
 
 const DISCARD = 'svc.openyurt.io/discard';
 const TUNNEL = 'x-tunnel-server-internal-svc';
@@ -10,11 +10,11 @@ export const discardCloudService = defineFilter({
   summary: 'Hides Services that work only in the cloud.',
   resources: ['services'],
   agents: ['kube-proxy', 'cilium-agent'],
-  fields: { services: ['metadata.namespace', 'metadata.name', 'metadata.annotations', 'spec.type'] },
+  fields: { services: ['metadata.annotations', 'spec.type'] },
   onlyIfContains: [DISCARD, TUNNEL],
   enabledByDefault: ({ workingMode }) => workingMode !== 'cloud',
-  rewrite({ metadata, spec }: Service) {
+  rewrite({ metadata, spec }: Service, _context, glimpse) {
     const marked = spec?.type === 'LoadBalancer' && metadata?.annotations?.[DISCARD] === 'true';
-    return marked || keyOf(metadata) === `kube-system/${TUNNEL}` ? hidden : unchanged;
+    return marked || isNamed(glimpse, 'kube-system', TUNNEL) ? hidden : unchanged;
   },
 });

@@ -9,14 +9,15 @@ export const forwardKubeSvcTraffic = defineFilter({
   agents: ['kube-proxy', 'cilium-agent'],
   inputs: ['clusterSigned'],
   fields: { [ENDPOINT_SLICES]: ['addressType', 'ports.name', 'ports.port', 'endpoints'] },
+  onlyIfContains: ({ clusterSigned }) => (clusterSigned ? ['default'] : []),
   onlyIf: (slice) => isNamed(slice, 'default', 'kubernetes'),
   enabledByDefault: ({ servingCert, workingMode }) => servingCert === 'cluster' && workingMode !== 'cloud',
   refusal: ({ servingCert }) =>
     servingCert === 'local'
       ? "it would break running pods that have not loaded the hub's own CA. Use --serving-cert=cluster"
       : undefined,
-  rewrite(slice: EndpointSlice, { hub, clusterSigned }) {
-    if (!clusterSigned || slice.addressType !== familyOf(hub.host)) return unchanged;
+  rewrite(slice: EndpointSlice, { hub }) {
+    if (slice.addressType !== familyOf(hub.host)) return unchanged;
     return {
       ...slice,
       endpoints: [{ addresses: [hub.host], conditions: { ready: true } }],

@@ -8,6 +8,8 @@ import {
   SERVICE_NAME_LABEL,
 } from '../src/kube/objects.ts';
 
+const ENDPOINT_FIELDS = ['addresses', 'conditions', 'nodeName', 'targetRef.name', 'targetRef.uid'];
+
 /** A cluster that cannot hear kubelet keeps the IPs from before a reboot, and then marks the node's pods unready. */
 export const localEndpoints = defineFilter({
   name: 'localendpoints',
@@ -15,14 +17,13 @@ export const localEndpoints = defineFilter({
   resources: [ENDPOINT_SLICES],
   agents: ['kube-proxy', 'cilium-agent', 'coredns'],
   inputs: ['localPods', 'services'],
-  fields: { [ENDPOINT_SLICES]: ['metadata.namespace', 'metadata.labels', 'addressType', 'endpoints'] },
+  fields: { [ENDPOINT_SLICES]: ['addressType', ...ENDPOINT_FIELDS.map((field) => `endpoints.${field}`)] },
   onlyIfContains: ({ hub, localPods }) => (localPods.size > 0 ? [hub.nodeName] : []),
-  rewrite(slice: EndpointSlice, { hub, localPods, services }) {
-    const { namespace, labels } = slice.metadata ?? {};
-    const alwaysReady = services.get(keyOf({ namespace, name: labels?.[SERVICE_NAME_LABEL] }))?.publishesNotReady;
+  rewrite(slice: EndpointSlice, { hub, localPods, services }, { meta: { namespace }, labels }) {
+    const alwaysReady = services.get(keyOf({ namespace, name: labels[SERVICE_NAME_LABEL] }))?.publishesNotReady;
     const endpoints = (slice.endpoints ?? []).map((endpoint) => {
       const { nodeName, targetRef: ref } = endpoint;
-      const pod = nodeName === hub.nodeName && ref?.kind === 'Pod' && localPods.get(keyOf({ namespace, ...ref }));
+      const pod = nodeName === hub.nodeName && ref && localPods.get(keyOf({ namespace, name: ref.name }));
       const same = pod && (!pod.uid || !ref.uid || pod.uid === ref.uid);
       return same ? correct(endpoint, pod, slice.addressType, alwaysReady ?? false) : endpoint;
     });

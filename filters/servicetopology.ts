@@ -3,8 +3,6 @@ import { ENDPOINT_SLICES, type EndpointSlice, type Endpoints, SERVICE_NAME_LABEL
 
 type Known = Context<'services' | 'pool' | 'poolNodes'>;
 
-const METADATA = ['metadata.namespace', 'metadata.name', 'metadata.labels'];
-
 /** Edge sites often cannot reach each other, so a Service's endpoints elsewhere are dead ends. */
 export const serviceTopology = defineFilter({
   name: 'servicetopology',
@@ -12,14 +10,10 @@ export const serviceTopology = defineFilter({
   resources: [ENDPOINT_SLICES, 'endpoints'],
   agents: ['kube-proxy', 'cilium-agent', 'coredns', 'nginx-ingress-controller'],
   inputs: ['services', 'pool', 'poolNodes'],
-  fields: {
-    [ENDPOINT_SLICES]: [...METADATA, 'endpoints.nodeName'],
-    endpoints: [...METADATA, 'subsets'],
-  },
+  fields: { [ENDPOINT_SLICES]: ['endpoints.nodeName'], endpoints: ['subsets'] },
   onlyIf: (object, known) => known.services.size > 0 && nodesFor(object, known) !== undefined,
-  rewrite(object: Partial<EndpointSlice> | Endpoints, known) {
-    const { namespace = '', name = '', labels = {} } = object.metadata ?? {};
-    const nodes = nodesFor({ meta: { namespace, name }, labels }, known);
+  rewrite(object: Partial<EndpointSlice> | Endpoints, known, glimpse) {
+    const nodes = nodesFor(glimpse, known);
     const near = <T extends { nodeName?: string }>(all: T[]): T[] => all.filter((e) => nodes?.has(e.nodeName ?? ''));
     if ('endpoints' in object && object.endpoints) return { ...object, endpoints: near(object.endpoints) };
     if (!('subsets' in object && object.subsets)) return unchanged;

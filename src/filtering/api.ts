@@ -105,7 +105,7 @@ export interface Filter<T = unknown, I extends InputName = InputName> {
   /** Why the hub must not start with this filter on, if so. */
   refusal?(setup: Setup): string | undefined;
   /** Pure and synchronous. If it throws, the object stays as it was. */
-  rewrite(object: T, context: Context<I>): Outcome<T>;
+  rewrite(object: T, context: Context<I>, glimpse: Glimpse): Outcome<T>;
 }
 
 export function defineFilter<T, I extends InputName = never>(filter: Filter<T, I>): Filter<T, I> {

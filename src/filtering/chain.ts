@@ -1,6 +1,7 @@
 import { type Fields, fields, mayHave } from '../wire/fields.ts';
 import { isPlain } from '../wire/plain.ts';
 import type { RawObject } from '../wire/raw-object.ts';
+import { containing } from '../wire/search.ts';
 import { WatchEvent } from '../wire/watch.ts';
 import { type Context, type Filter, hidden, type InputName, unchanged } from './api.ts';
 
@@ -54,7 +55,7 @@ export class Chain {
       try {
         if (!concerns(object) || !isWhole(object)) continue;
         const before = fields.read(object);
-        const after = filter.rewrite(before, this.#context);
+        const after = filter.rewrite(before, this.#context, object);
         if (after === hidden) {
           witness(filter, object, 'hidden');
           return undefined;
@@ -90,14 +91,14 @@ function stepOf(filter: Filter, context: Context<InputName>): Step | undefined {
   const { onlyIfContains, onlyIf, orSets } = filter;
   const texts = typeof onlyIfContains === 'function' ? onlyIfContains(context) : onlyIfContains;
   if (texts?.length === 0) return undefined;
-  const needles = texts?.map((text) => Buffer.from(text));
+  const needles = texts?.map(containing);
   const sets = orSets && mayHave(orSets);
   const paths = filter.fields?.[context.resource];
   return {
     filter,
     fields: paths ? fields(paths) : wholeJson,
     concerns: (object) =>
-      (!needles || needles.some((needle) => object.bytes.includes(needle)) || sets?.(object) === true) &&
+      (!needles || needles.some((isIn) => isIn(object.bytes)) || sets?.(object) === true) &&
       (!onlyIf || onlyIf(object, context)),
   };
 }
