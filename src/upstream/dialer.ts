@@ -65,20 +65,25 @@ export class Dialer {
   }
 
   /** `onStep` hears of each round trip before TLS. The signal ends the attempt, not the connection. */
-  async dial(identity: Identity, protocols: string[], signal: AbortSignal, onStep?: () => void): Promise<TLSSocket> {
+  async dial(
+    identity: Identity,
+    protocols: string[],
+    signal: AbortSignal,
+    onStep?: (connected: boolean) => void,
+  ): Promise<TLSSocket> {
     signal.throwIfAborted();
     const trust = this.#trust(identity);
-    const carrier = this.#open().on('lookup', () => onStep?.());
+    const carrier = this.#open().on('lookup', () => onStep?.(false));
     let outermost = carrier;
     const abort = (): void => void outermost.destroy(signal.reason);
     const timer = setTimeout(() => outermost.destroy(new Error('connecting timed out')), DIAL_TIMEOUT_MS);
     signal.addEventListener('abort', abort);
     try {
       await once(carrier, this.#proxy?.protocol === 'https:' ? 'secureConnect' : 'connect');
-      onStep?.();
+      onStep?.(true);
       if (this.#proxy) {
         await connectThrough(carrier, this.#proxy, this.url);
-        onStep?.();
+        onStep?.(true);
       }
       this.#sockets.set(carrier, carrier.bytesRead);
       const name = this.#cluster.serverName ?? addressOf(this.url).host;

@@ -74,11 +74,19 @@ export class ServerLink implements Link {
     return undefined;
   }
 
+  /**
+   * Probes before any request has to. A node that boots with no uplink waits for this verdict, and a wrong one costs
+   * nothing that was working, so a connection gets half the usual time to open.
+   */
+  start(): void {
+    for (const { server } of this.health) void this.check(server, 0.5);
+  }
+
   /** Finds out whether a server that has failed a request is up. */
-  check(server: ApiServer): Promise<boolean> {
+  check(server: ApiServer, connectShare = 1): Promise<boolean> {
     const health = this.health.find((known) => known.server === server) as Health;
     if (health.problem !== undefined) return Promise.resolve(false);
-    health.checking ??= this.#confirm(health).finally(() => {
+    health.checking ??= this.#confirm(health, connectShare).finally(() => {
       health.checking = undefined;
     });
     return health.checking;
@@ -103,14 +111,15 @@ export class ServerLink implements Link {
     this.#ticker = undefined;
   }
 
-  #probe({ server }: Health): Promise<number | Error> {
+  #probe({ server }: Health, connectShare = 1): Promise<number | Error> {
     this.probes++;
-    return server.prober.probe(this.#options.heartbeatTimeoutSeconds * 1000);
+    const patience = this.#options.heartbeatTimeoutSeconds * 1000;
+    return server.prober.probe(patience, patience * connectShare);
   }
 
-  async #confirm(health: Health): Promise<boolean> {
+  async #confirm(health: Health, connectShare: number): Promise<boolean> {
     for (let failures = 1; ; failures++) {
-      const result = await this.#probe(health);
+      const result = await this.#probe(health, connectShare);
       if (this.#closed) return false;
       if (typeof result === 'number') return true;
       if (failures < this.#options.heartbeatFailedRetry) continue;

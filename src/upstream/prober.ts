@@ -22,18 +22,20 @@ export class Prober {
   readonly #pool: Pool;
   #idle: NodeJS.Timeout | undefined;
   #silence = 0;
+  #connected = false;
 
   /** It shows the node's certificate, which a front end may demand. */
   constructor(dialer: Dialer, identity: () => Identity) {
-    const onStep = (): void => {
+    const onStep = (connected: boolean): void => {
       this.#silence = 0;
+      this.#connected = connected;
     };
     this.#dialer = dialer;
     this.#pool = new Pool(dialer.url.origin, (signal) => dialer.dial(identity(), ['http/1.1'], signal, onStep));
   }
 
   /** The status that the server answers with, or why it does not: an error, or `patience` without a byte from it. */
-  async probe(patience: number): Promise<number | Error> {
+  async probe(patience: number, untilConnected = patience): Promise<number | Error> {
     clearTimeout(this.#idle);
     const request = ownRequest('GET', '/readyz', { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const path = this.#dialer.prefix + request.url;
@@ -45,7 +47,8 @@ export class Prober {
       const { received } = this.#dialer.bytes();
       this.#silence = received === heard ? this.#silence + TICK_MS : 0;
       heard = received;
-      if (this.#silence >= patience) exchange.fail(new Error(`no answer for ${patience / 1000}s`));
+      const limit = this.#connected ? patience : untilConnected;
+      if (this.#silence >= limit) exchange.fail(new Error(`no answer for ${limit / 1000}s`));
     }, TICK_MS).unref();
     try {
       this.#pool.send(exchange);

@@ -35,6 +35,8 @@ export interface Upstream extends Observable<UpstreamReport> {
   readonly resuming: Stage;
   /** Serves a request for `protocol`, its Upgrade header, to the end. Resolves to the status; never rejects. */
   upgrade(request: ApiRequest, protocol: string, client: Duplex, head: Buffer): Promise<number>;
+  /** Finds out now whether the link is up, so that the first request need not. */
+  start(): void;
   close(): void;
 }
 
@@ -72,6 +74,7 @@ export function createUpstream(options: UpstreamOptions): Upstream {
     upgrade: (request, protocol, client, head) => tunnel(sender.send(request, protocol), client, head),
     report,
     metrics: () => metricsOf(report(), link.probes),
+    start: () => link.start(),
     close: () => link.close(),
   };
 }

@@ -115,11 +115,18 @@ test.concurrent('a black hole is noticed though the only client has given up', a
   await eventually(() => !hub.link.online);
 });
 
+test.concurrent('a hub that starts with a silent link finds out before anybody asks', async () => {
+  const hub = connect([`https://kubernetes:${port}`], { resolve: () => new Promise(() => {}) });
+  hub.start();
+  await eventually(() => expect(hub.log.lines).toMatchObject([{ reason: 'no answer for 1.5s' }]));
+});
+
 test.concurrent('a slow link with a big list in flight is not taken for a dead one', async () => {
   const namespace = await cluster.namespace();
   await cluster.admin.create(configMap({ namespace, name: 'big' }, { key: randomBytes(200_000).toString('base64') }));
   const hub = await connectByRelay();
   hub.relay.shape({ delay: 600, bitsPerSecond: 256_000 });
+  hub.start();
   const list = hub.ask(`/api/v1/namespaces/${namespace}/configmaps`);
   await eventually(() => hub.relay.bytes.down > 20_000);
   expect(await hub.whoAmI()).toBe('admin');
