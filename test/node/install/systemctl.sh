@@ -2,6 +2,7 @@
 # Stands in for systemctl on a test machine, which has no systemd. It runs units from their files as they were at the
 # last daemon-reload, with their capability bound and read-only directories, and never restarts one that exits.
 set -euo pipefail
+units=/etc/systemd/system state=/run/units
 mkdir -p $state
 echo "$*" >>/var/log/systemctl.log
 verb=$1 unit=${*: -1}

@@ -1,0 +1,281 @@
+import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { afterAll, beforeAll, expect, jest, test } from '@jest/globals';
+import {
+  eventually,
+  injectedEnv,
+  outpostCommand,
+  paths,
+  projectRoot,
+  publicName,
+  type Rig,
+  startRig,
+  tempDir,
+} from '../support/node/index.ts';
+import { kubeadmDropIn, startKubeletUnit } from './install/kubeadm-node.ts';
+
+jest.setTimeout(300_000);
+
+// These tests are one node's life, in order.
+const rootDir = '/var/lib/out post 100%';
+const settingsFile = '/etc/outpost/outpost.yaml';
+const dropIn = '/etc/systemd/system/kubelet.service.d/zz-outpost.conf';
+const graceSeconds = 12;
+let rig: Rig;
+let till: any;
+let batch: any;
+let untouched: string;
+
+const env = { PATH: `/usr/local/bin:${process.env.PATH}` };
+const outpost = (...args: string[]) => rig.attempt([...outpostCommand, ...args], { env });
+const systemctl = (...args: string[]) => rig.run(['/usr/local/bin/systemctl', ...args]);
+const pidOf = async (unit: string) => (await systemctl('show', `${unit}.service`)).trim();
+const exists = async (path: string) => (await rig.attempt(['test', '-e', path])).code === 0;
+const hostOf = async (pod: any) => (await rig.inPod(pod, 'echo $KUBERNETES_SERVICE_HOST')).trim();
+const kubeletIsBehindHub = async () =>
+  (await rig.read(`/proc/${await pidOf('kubelet')}/cmdline`)).includes('/outpost/');
+/** Every file that an install could touch, with its checksum. */
+const files = () =>
+  rig.sh(`find /etc/outpost /etc/kubernetes /etc/systemd/system /opt/outpost ! -type d -print0 2>/dev/null |
+    sort -z | xargs -0 sh -c 'cksum "$@" 2>&1 || true' sh`);
+
+async function succeed(...args: string[]) {
+  const result = await outpost(...args);
+  expect(result).toMatchObject({ code: 0, stderr: '' });
+  return result.stdout;
+}
+
+async function expectNodeAsItWas() {
+  expect(await files()).toBe(untouched);
+  expect(await pidOf('outpost')).toBe('0');
+  expect(await exists('/sys/class/net/hub-dummy0')).toBe(false);
+  expect(await kubeletIsBehindHub()).toBe(false);
+}
+
+/** The command of a later release. */
+function laterRelease(version: string) {
+  const dir = tempDir('release');
+  for (const part of ['dist', 'config']) cpSync(join(projectRoot, part), join(dir, part), { recursive: true });
+  symlinkSync(join(projectRoot, 'node_modules'), join(dir, 'node_modules'));
+  const manifest = JSON.parse(readFileSync(join(projectRoot, 'package.json'), 'utf8'));
+  writeFileSync(join(dir, 'package.json'), JSON.stringify({ ...manifest, version }));
+  return (...args: string[]) => rig.attempt([process.execPath, join(dir, 'dist/outpost.js'), ...args], { env });
+}
+
+async function hubStatus() {
+  return JSON.parse(await rig.run(['curl', '-sf', 'http://127.0.0.1:10267/v1/status']));
+}
+
+beforeAll(async () => {
+  rig = await startRig({
+    kubeletConfig: { nodeLeaseDurationSeconds: 4, syncFrequency: '2s' },
+    controllers: ['node-lifecycle-controller'],
+    controllerFlags: { 'node-monitor-grace-period': `${graceSeconds}s`, 'node-monitor-period': '1s' },
+  });
+  await startKubeletUnit(rig);
+  await rig.cluster.serviceAccount('default', 'default');
+  till = await rig.cluster.admin.create(rig.pod({ name: 'till' }, { container: { env: injectedEnv } }));
+  batch = await rig.cluster.admin.create(rig.pod({ name: 'batch' }, { restartPolicy: 'Never' }));
+  await Promise.all([till, batch].map((pod) => rig.podReady(pod)));
+  untouched = await files();
+});
+
+afterAll(() => rig?.stop());
+
+test('a dry run shows every change and the containers that would restart, and makes none', async () => {
+  const kubelet = await pidOf('kubelet');
+  const shown = await succeed('install', '--dry-run', '--restart-pods');
+  for (const line of [
+    `| kubeconfig: ${paths.kubeconfig}`,
+    'would write /etc/systemd/system/outpost.service',
+    `would write ${dropIn}`,
+    '$KUBELET_EXTRA_ARGS --kubeconfig=/etc/outpost/kubelet.conf --bootstrap-kubeconfig=\n',
+    'would run systemctl restart kubelet.service',
+    'kubelet itself would restart no container.',
+    'would restart default/till',
+    'Leaving default/batch to finish',
+  ]) {
+    expect(shown).toContain(line);
+  }
+  await rig.write(
+    '/run/retag.yaml',
+    `filter-rules:
+      - {name: retag, resource: pods, agents: [kubelet], fieldSelector: metadata.name=till,
+         patch: [{op: replace, path: /spec/containers/0/image, value: "mirror.invalid/till"}]}`,
+  );
+  expect(await succeed('install', '--dry-run', '--config=/run/retag.yaml')).toContain(
+    'would restart these containers:\n  default/till (main)\nThese',
+  );
+  await expectNodeAsItWas();
+  expect(await pidOf('kubelet')).toBe(kubelet);
+  expect(await exists('/var/lib/outpost')).toBe(false);
+});
+
+test('it refuses k3s, RKE2, a port in use and a wrong setting before it changes anything', async () => {
+  await rig.sh('for name in k3s-agent rke2; do cp /bin/sleep /run/$name; done');
+  for (const [command, complaint] of [
+    [['/run/k3s-agent', '600'], 'this node runs k3s'],
+    [['/run/rke2', '600'], 'this node runs RKE2'],
+    [['busybox', 'httpd', '-f', '-p', '127.0.0.1:10261', '-h', '/opt'], 'port 10261. If it is Yurthub'],
+  ] as [string[], string][]) {
+    const other = rig.spawn(command);
+    await eventually(async () => expect((await outpost('install', '--dry-run')).stderr).toContain(complaint));
+    expect(await outpost('install')).toMatchObject({ code: 1, stdout: '' });
+    await other.stop();
+  }
+  expect(await outpost('install', '--disabled-resource-filters=rootca')).toMatchObject({ code: 2, stdout: '' });
+  await expectNodeAsItWas();
+});
+
+test('it rolls back when no lease renewal passes through', async () => {
+  const container = await rig.containerOf(till);
+  // kubelet is then anonymous. On a slow machine one of the earlier waits may time out first.
+  const { code, stderr } = await eventually(async () => {
+    const result = await outpost('install', '--trusted-executables=nothing', '--timeout=5s');
+    return result.stdout.includes('lease renewal') && result;
+  });
+  expect(code).toBe(1);
+  expect(stderr).toContain("waiting until kubelet's lease renewal passes through the hub. Rolled back.");
+  await expectNodeAsItWas();
+  expect(await rig.containerOf(till)).toBe(container);
+});
+
+test('it rolls back when its terminal goes away', async () => {
+  const command = [...outpostCommand, 'install', '--trusted-executables=nothing'];
+  const script = `PATH=${env.PATH}; echo $$ >/run/install.pid; exec "$@"`;
+  const installing = rig.spawn(['sh', '-c', script, 'sh', ...command], 'install');
+  await installing.until(() => rig.logs('install').includes('lease renewal'));
+  await rig.sh('kill -HUP $(cat /run/install.pid)');
+  expect(await installing.exited).toBe(1);
+  expect(rig.logs('install')).toContain('interrupted. Rolled back.');
+  await expectNodeAsItWas();
+});
+
+test('it puts kubelet behind a confined hub, discards an old cache, and names the pods with the old address', async () => {
+  const container = await rig.containerOf(till);
+  const kubeconfig = await rig.read(paths.kubeconfig);
+  await rig.write(`${rootDir}/cache/left-behind`, '');
+  const shown = await succeed('install', `--root-dir=${rootDir}`, '--annotate-node');
+
+  expect(shown).toContain('until they restart:\n  default/batch (main)\n  default/till (main)\n');
+  expect(await kubeletIsBehindHub()).toBe(true);
+  expect(await rig.read(paths.kubeconfig)).toBe(kubeconfig);
+  expect(await exists(`${rootDir}/cache/left-behind`)).toBe(false);
+  expect(await rig.read(`/proc/${await pidOf('outpost')}/status`)).toMatch(/CapEff:\t0+81404\n.*NoNewPrivs:\t1/s);
+  expect(await rig.read(`/proc/${await pidOf('outpost')}/environ`)).toContain('NO_PROXY=shop.invalid');
+  expect(await rig.containerOf(till)).toBe(container);
+  expect(await hostOf(till)).toBe(publicName);
+  const verified = await rig.attempt(['systemd-analyze', 'verify', '--man=no', 'outpost.service', 'kubelet.service']);
+  expect(verified).toEqual({ code: 0, stdout: '', stderr: '' });
+});
+
+test('--restart-pods moves the pods that kubelet would start again, and leaves the others', async () => {
+  const [kubelet, job] = [await pidOf('kubelet'), await rig.containerOf(batch)];
+  expect(await succeed('install', '--restart-pods')).toContain('until they restart:\n  default/batch (main)\n');
+  expect(await hostOf(till)).toBe('169.254.2.1');
+  expect(await rig.inPod(till, 'kubectl auth whoami')).toContain('system:serviceaccount:default:default');
+  expect(await rig.containerOf(batch)).toBe(job);
+  expect(await pidOf('kubelet')).toBe(kubelet);
+});
+
+test('doctor passes the node, and the hub publishes that', async () => {
+  const shown = await eventually(() => succeed('doctor'));
+  expect(shown).toMatch(/^ok +kubelet +it goes through the hub/m);
+  expect(shown).toMatch(/^ok +reboot /m);
+  expect(shown).toMatch(/^WARN +eviction +default\/batch, default\/till would be evicted about 5m50s into/m);
+  const { metadata } = await eventually(
+    async () => {
+      const node = await rig.cluster.admin.get(`/api/v1/nodes/${rig.nodeName}`);
+      return node.metadata.annotations['outpost/verdict']?.includes('"ready"') === true && node;
+    },
+    { timeout: 150_000 },
+  );
+  expect(JSON.parse(metadata.annotations['outpost/verdict']).version).toBe((await hubStatus()).version);
+});
+
+test("doctor finds an image that is not on the node, and a change to kubelet's unit that the drop-in hides", async () => {
+  const pod = await rig.cluster.admin.create(rig.pod({ name: 'new' }, { container: { image: 'absent.invalid/new' } }));
+  const unit = await rig.read(kubeadmDropIn);
+  await rig.write(kubeadmDropIn, unit.replace('$KUBELET_EXTRA_ARGS', '$& -v=1'));
+  await eventually(async () => {
+    const { code, stdout } = await outpost('doctor');
+    expect(stdout).toMatch(/^FAIL +reboot +default\/new would not start: the image absent.invalid\/new is not on/m);
+    expect(stdout).toMatch(/^WARN +kubelet +the command in kubelet.service has changed/m);
+    expect(code).toBe(1);
+  });
+  await rig.write(kubeadmDropIn, unit);
+  await rig.cluster.admin.delete(pod);
+});
+
+test('an upgrade checks the settings first, and goes back to the release before it if the hub does not start', async () => {
+  const upgrade = laterRelease('8.0.0');
+  const [settings, hub, { version }] = [await rig.read(settingsFile), await pidOf('outpost'), await hubStatus()];
+  await rig.write(settingsFile, `${settings}enabled-resource-filters: [nonsense]\n`);
+  expect(await upgrade('install')).toMatchObject({ code: 2, stdout: '' });
+  expect(await pidOf('outpost')).toBe(hub);
+
+  // kubelet has that port.
+  await rig.write(settingsFile, `${settings}serve-port: 10248\n`);
+  const failed = await upgrade('install');
+  expect(failed).toMatchObject({ code: 1, stderr: expect.stringContaining('exited as it started. Rolled back.') });
+  expect(failed.stdout).toContain('10248');
+  expect(await eventually(hubStatus)).toMatchObject({ version });
+  expect(await rig.read(settingsFile)).toBe(settings);
+  expect(await rig.read(`${settingsFile}.rejected`)).toContain('10248');
+  await rig.run(['rm', `${settingsFile}.rejected`]);
+});
+
+test('an upgrade works offline, keeps the cache, the CA and kubelet running, and an uninstall there is refused', async () => {
+  const [ca, kubelet] = [await rig.read(`${rootDir}/pki/ca.crt`), await pidOf('kubelet')];
+  await rig.cutLink();
+  await eventually(async () => !(await hubStatus()).link.online);
+  const [upgraded, refused] = [await laterRelease('9.0.0')('install'), await outpost('uninstall', '--restart-pods')];
+  expect(upgraded).toMatchObject({ code: 0, stderr: '' });
+  expect(refused).toMatchObject({
+    code: 1,
+    stdout: '',
+    stderr: expect.stringContaining('cannot reach the API server'),
+  });
+
+  expect(await rig.sh('ls /opt/outpost')).toMatch(/^9\.0\.0-\w+\ncurrent\n$/);
+  expect(await hubStatus()).toMatchObject({ version: '9.0.0' });
+  expect(await rig.read(`${rootDir}/pki/ca.crt`)).toBe(ca);
+  expect(await pidOf('kubelet')).toBe(kubelet);
+  const pods = `http://127.0.0.1:10261/api/v1/pods?fieldSelector=spec.nodeName=${rig.nodeName}`;
+  const asKubelet = ['-A', 'kubelet', '-H', 'Accept: application/vnd.kubernetes.protobuf'];
+  expect(await rig.run(['curl', '-sf', ...asKubelet, pods])).toContain('till');
+  await rig.restoreLink();
+});
+
+test('with the hub up and kubelet stopped, the node turns NotReady on time', async () => {
+  const lease = `/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/${rig.nodeName}`;
+  await eventually(async () => (await hubStatus()).traffic.leaseRenewals > 0 && (await rig.nodeReadiness()) === 'True');
+  await systemctl('stop', 'kubelet.service');
+  const stoppedAt = Date.now();
+  await eventually(async () => (await rig.nodeReadiness()) === 'Unknown');
+
+  // The controller counts from the last renewal, so nobody renewed for kubelet and nothing held the verdict back.
+  expect(Date.parse((await rig.cluster.admin.get(lease)).spec.renewTime)).toBeLessThan(stoppedAt);
+  expect((await hubStatus()).link.online).toBe(true);
+  await systemctl('restart', 'kubelet.service');
+  await eventually(async () => (await rig.nodeReadiness()) === 'True');
+});
+
+test('uninstall refuses while a container or a CNI file names the hub, and then restores the node', async () => {
+  const cniFile = '/etc/cni/net.d/plugin.d/kubeconfig';
+  await rig.write(cniFile, 'server: https://[169.254.2.1]:10268\n');
+  const refused = await outpost('uninstall');
+  expect(refused).toMatchObject({ code: 1, stdout: expect.stringContaining(`  default/till (main)\n  ${cniFile}\n`) });
+  expect(await kubeletIsBehindHub()).toBe(true);
+
+  const half = await outpost('uninstall', '--restart-pods');
+  expect(half).toMatchObject({ code: 1, stdout: expect.stringContaining(`without it:\n  ${cniFile}\n`) });
+  expect(await hostOf(till)).toBe(publicName);
+  expect(await pidOf('outpost')).not.toBe('0');
+
+  await succeed('uninstall', '--force');
+  expect(await exists(`${rootDir}/cache`)).toBe(false);
+  await rig.run(['rm', settingsFile]);
+  await expectNodeAsItWas();
+  expect(await succeed('uninstall')).toContain('not installed');
+});

@@ -1,0 +1,91 @@
+import { chmodSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { expect, test } from '@jest/globals';
+import { checkEviction } from '../../../src/node/doctor/eviction.ts';
+import { checkDisk, checkKubelet } from '../../../src/node/doctor/host.ts';
+import { describeVerdict, judgeReboot } from '../../../src/node/doctor/reboot.ts';
+import { tempDir } from '../../support/index.ts';
+
+function pod(name: string, spec: object = {}, metadata: object = {}, phase = 'Running'): any {
+  const defaults = { containers: [{ name: 'app' }], dnsPolicy: 'Default', restartPolicy: 'Always' };
+  return { metadata: { namespace: 'shop', name, ...metadata }, spec: { ...defaults, ...spec }, status: { phase } };
+}
+
+const lines = (findings: { level: string; message: string }[]) => findings.map((it) => `${it.level} ${it.message}`);
+
+async function reboot(...pods: object[]) {
+  const survey = { node: {}, hasServices: true, pods: pods.map((it) => ({ pod: it, uncached: [] })) };
+  return lines(describeVerdict(await judgeReboot(survey, undefined)));
+}
+
+test('a network plugin that must write stops every pod that needs its network', async () => {
+  const agent = pod('calico', { hostNetwork: true, containers: [{ name: 'calico-node' }] });
+  expect(await reboot(agent, pod('a'), pod('b'), pod('host', { hostNetwork: true }))).toEqual([
+    'fail shop/a, shop/b would not start: Calico must write to the API server before it gives a pod a network',
+  ]);
+});
+
+test('an init container that always pulls stops its pod, unless no reboot would start that pod again', async () => {
+  const spec = { initContainers: [{ name: 'init', imagePullPolicy: 'Always' }] };
+  const over = [pod('once', { ...spec, restartPolicy: 'Never' }), pod('done', spec, {}, 'Succeeded')];
+  expect(await reboot(pod('a', spec), ...over)).toEqual(['fail shop/a would not start: imagePullPolicy is Always']);
+});
+
+test("pods that use the cluster's DNS need a server of it on the node", async () => {
+  const users = [
+    pod('a', { dnsPolicy: 'ClusterFirst' }),
+    pod('host', { dnsPolicy: 'ClusterFirst', hostNetwork: true }),
+  ];
+  expect(await reboot(...users)).toEqual([
+    'ok every pod (2) would start with no uplink',
+    'warn no DNS server runs on this node, so shop/a could not look up a Service',
+  ]);
+  expect(await reboot(...users, pod('dns', {}, { labels: { 'k8s-app': 'kube-dns' } }))).toHaveLength(1);
+});
+
+const tolerating = (name: string, tolerationSeconds?: number) =>
+  pod(name, { tolerations: [{ key: 'node.kubernetes.io/unreachable', operator: 'Exists', tolerationSeconds }] });
+const autonomous = (duration: string) => ({
+  metadata: {
+    labels: { 'openyurt.io/is-edge-worker': 'true' },
+    annotations: { 'node.openyurt.io/autonomy-duration': duration },
+  },
+});
+
+test('eviction is told by pod and time, and blames the controller where the Node asks for longer', () => {
+  const daemon = pod('daemon', {}, { ownerReferences: [{ kind: 'DaemonSet' }] });
+  expect(lines(checkEviction({}, [daemon, tolerating('stays')]))).toEqual([
+    'ok no pod would be evicted, however long the outage',
+  ]);
+  const findings = checkEviction(autonomous('2h'), [tolerating('b', 7200), tolerating('a', 300)]);
+  expect(lines(findings)).toEqual([
+    'warn shop/a would be evicted about 5m50s into an outage',
+    'ok shop/b would be evicted about 2h50s into an outage, as the Node asks',
+  ]);
+  expect(findings[0]).toMatchObject({
+    fix: expect.stringMatching(/^the Node asks for longer: run `outpost controller`/),
+  });
+  expect(checkEviction(autonomous('3 days'), [])).toMatchObject([{ message: expect.stringContaining('"3 days"') }]);
+});
+
+test('a root directory that is in memory, or open to others, is found', () => {
+  const dir = mkdtempSync('/dev/shm/outpost-');
+  chmodSync(dir, 0o755);
+  const found = lines(checkDisk(dir));
+  rmSync(dir, { recursive: true });
+  expect(found).toEqual(
+    expect.arrayContaining([`fail ${dir} is in memory, so a reboot empties it`, `warn other users can enter ${dir}`]),
+  );
+});
+
+test('kubelet must name the hub, without a bootstrap kubeconfig', async () => {
+  const kubeconfig = join(tempDir(), 'kubelet.conf');
+  writeFileSync(kubeconfig, 'server: http://127.0.0.1:10261\n');
+  const check = (port: number, bootstraps: boolean) =>
+    checkKubelet({ kubeconfig, bootstraps, unit: 'absent.service' } as any, { host: '127.0.0.1', port });
+  expect(await check(10261, false)).toMatchObject([{ level: 'ok' }]);
+  expect(await check(1026, false)).toMatchObject([
+    { level: 'fail', message: expect.stringContaining('not name the hub') },
+  ]);
+  expect(await check(10261, true)).toMatchObject([{ level: 'fail', message: expect.stringContaining('overwrite') }]);
+});
