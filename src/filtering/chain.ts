@@ -13,6 +13,8 @@ export type Witness = (filter: Filter, object: RawObject, result: Result, error?
 interface Step {
   readonly filter: Filter;
   readonly fields: Fields<unknown>;
+  /** That an object no longer concerns it is news: one disagreement with kubelet is over. */
+  readonly witnessesAll: boolean;
   concerns(object: RawObject): boolean;
 }
 
@@ -51,9 +53,12 @@ export class Chain {
   /** The same instance where nothing changed; undefined where the object is hidden. */
   apply(original: RawObject, witness = this.#witness): RawObject | undefined {
     let object = original;
-    for (const { filter, fields, concerns } of this.#steps) {
+    for (const { filter, fields, concerns, witnessesAll } of this.#steps) {
       try {
-        if (!concerns(object) || !isWhole(object)) continue;
+        if (!concerns(object) || !isWhole(object)) {
+          if (witnessesAll) witness(filter, object, 'unchanged');
+          continue;
+        }
         const before = fields.read(object);
         const after = filter.rewrite(before, this.#context, object);
         if (after === hidden) {
@@ -97,6 +102,7 @@ function stepOf(filter: Filter, context: Context<InputName>): Step | undefined {
   return {
     filter,
     fields: paths ? fields(paths) : wholeJson,
+    witnessesAll: filter.inputs?.includes('localPods') ?? false,
     concerns: (object) =>
       (!needles || needles.some((isIn) => isIn(object.bytes)) || sets?.(object) === true) &&
       (!onlyIf || onlyIf(object, context)),

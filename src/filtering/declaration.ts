@@ -7,12 +7,14 @@ export function isTexts(value: unknown, test: (text: string) => boolean = isText
   return Array.isArray(value) && value.length > 0 && value.every((item) => isText(item) && test(item));
 }
 
+const CORE_RESOURCES =
+  `configmaps endpoints events limitranges namespaces nodes persistentvolumeclaims persistentvolumes
+  pods podtemplates replicationcontrollers resourcequotas secrets serviceaccounts services`.split(/\s+/);
+
+/** A filter for `pod` or `deployments` would never run, and say nothing. */
 export function isResource(value: unknown): boolean {
-  return (
-    isText(value) &&
-    /^[a-z][a-z0-9-]*(\.[a-z0-9-]+)*$/.test(value) &&
-    !/^[^.]+\.v\d+((alpha|beta)\d+)?(\.|$)/.test(value)
-  );
+  const grouped = /^[a-z][a-z0-9-]*(?!\.v\d+((alpha|beta)\d+)?(\.|$))(\.[a-z0-9-]+)+$/;
+  return isText(value) && (CORE_RESOURCES.includes(value) || grouped.test(value));
 }
 
 export function optional([test, expected]: Check): Check {

@@ -1,5 +1,5 @@
 import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../kube/handler.ts';
-import { ENDPOINT_SLICES, keyOf } from '../kube/objects.ts';
+import { ENDPOINT_SLICES } from '../kube/objects.ts';
 import { qualifiedName, withQuery } from '../kube/request.ts';
 import type { Log, Metric, Observable } from '../telemetry.ts';
 import { VERSION } from '../version.ts';
@@ -154,7 +154,7 @@ export class Filtering implements Observable<FilteringReport> {
       },
       gone: (object): void => {
         this.#ledger.delete(resource, object);
-        if (resource === ENDPOINT_SLICES) this.#localPods?.noticed(keyOf(object.meta), false);
+        if (resource === ENDPOINT_SLICES) this.#localPods?.noticed(object, false);
       },
     };
   }
@@ -182,7 +182,7 @@ export class Filtering implements Observable<FilteringReport> {
     const witness: Witness = (filter, object, result, error) => {
       this.#record.count(filter, object, result, error);
       if (result === 'changed' || result === 'hidden') this.#ledger.add(resource, object);
-      if (filter.inputs?.includes('localPods')) this.#localPods?.noticed(keyOf(object.meta), result === 'changed');
+      if (filter.inputs?.includes('localPods')) this.#localPods?.noticed(object, result === 'changed');
     };
     lineup.chain = new Chain(filters, { ...this.#inputs.values, hub: this.#hub, resource }, fingerprint, witness);
     return lineup.chain;

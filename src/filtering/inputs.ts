@@ -81,7 +81,7 @@ export class LiveInputs {
     const loading = (): boolean => names.some((name) => this.#loading.has(name));
     if (this.#loading.size === 0 || !loading()) return undefined;
     return new Promise((resolve) => {
-      const timer = setTimeout(() => this.#stopWaitingFor(names), PATIENCE_MS);
+      const timer = setTimeout(() => this.#giveUpOn(names), PATIENCE_MS);
       const check = (): void => {
         if (loading()) return;
         this.#waiting.delete(check);
@@ -90,6 +90,12 @@ export class LiveInputs {
       };
       this.#waiting.add(check);
     });
+  }
+
+  #giveUpOn(names: readonly InputName[]): void {
+    const error = new Error(`it has not arrived within ${PATIENCE_MS / 1000} s`);
+    for (const name of names) if (this.#loading.has(name)) this.#options.trouble(name, error);
+    this.#stopWaitingFor(names);
   }
 
   #stopWaitingFor(names: readonly InputName[]): void {

@@ -6,7 +6,7 @@ import { formatOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { bufferResponse } from '../wire/framing.ts';
 import { readObject } from '../wire/raw-object.ts';
-import type { LocalPod } from './api.ts';
+import type { Glimpse, LocalPod } from './api.ts';
 import type { Memory } from './history.ts';
 
 /** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
@@ -67,8 +67,10 @@ export class LocalPods {
   }
 
   /** An EndpointSlice has passed, and did or did not need correcting. */
-  noticed(slice: string, corrected: boolean): void {
-    if (!this.holding || corrected === this.#disputed.has(slice)) return;
+  noticed(object: Glimpse, corrected: boolean): void {
+    if (corrected ? !this.holding : this.#disputed.size === 0) return;
+    const slice = keyOf(object.meta);
+    if (corrected === this.#disputed.has(slice)) return;
     if (corrected) this.#disputed.add(slice);
     else this.#disputed.delete(slice);
     this.#releaseAfter(AGREED_FOR_MS);

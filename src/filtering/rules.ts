@@ -58,8 +58,9 @@ const OPERANDS = new Map<unknown, Record<string, Check>>([
 const OP: Check = [(value): boolean => OPERANDS.has(value), `one of ${[...OPERANDS.keys()].join(', ')}`];
 
 export function compileRules(rules: readonly Rule[]): Addition[] {
-  return rules.map(({ given, place }) => {
-    const rule = check(given, place);
+  return rules.map((written) => {
+    const { tidied, place } = tidy(written);
+    const rule = check(tidied, place);
     const selector = <T>(key: 'labelSelector' | 'fieldSelector', parse: (text: string) => T): T => {
       try {
         return parse(rule[key] ?? '');
@@ -83,7 +84,7 @@ export function compileRules(rules: readonly Rule[]): Addition[] {
         return patch ? patched(object, patch) : hidden;
       },
     });
-    return { filter, origin: `${place()}: filter-rules`, source: JSON.stringify(given) };
+    return { filter, origin: `${place()}: filter-rules`, source: JSON.stringify(rule) };
   });
 }
 
@@ -95,6 +96,19 @@ function patched(object: object, patch: Operation[]): object | typeof unchanged 
   const { op, path } = patch[failed] as Operation;
   if (op === 'test') return unchanged;
   throw new Error(`cannot ${op} ${path}: ${results[failed]?.message}`);
+}
+
+/** Like the rest of the file, a rule's keys may be in any case, with dashes or not, and a list may be `a,b`. */
+function tidy({ given, place }: Rule): { tidied: unknown; place: Rule['place'] } {
+  if (!isPlain(given)) return { tidied: given, place };
+  const known = (key: string): string =>
+    Object.keys(CHECKS).find((it) => it.toLowerCase() === key.replace(/[-_]/g, '').toLowerCase()) ?? key;
+  const tidied = Object.fromEntries(Object.entries(given).map(([key, value]) => [known(key), value ?? undefined]));
+  for (const key of ['name', 'resource']) if (isText(tidied[key])) tidied[key] = tidied[key].toLowerCase();
+  if (isText(tidied.agents)) tidied.agents = tidied.agents.split(',');
+  const asWritten = (step: string | number, depth: number): string | number =>
+    (depth === 0 && Object.keys(given).find((key) => known(key) === step)) || step;
+  return { tidied, place: (...path): string => place(...path.map(asWritten)) };
 }
 
 function check(given: unknown, place: Rule['place']): Declared {

@@ -1,13 +1,19 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
+import { forwardKubeSvcTraffic } from '../../../filters/forwardkubesvctraffic.ts';
+import { unchanged } from '../../../src/filtering/api.ts';
 import {
   endpoint,
   endpointSlice,
   eventually,
   type Hub,
+  issue,
   node,
   prepareHub,
   service,
   sharedCluster,
+  tempDir,
   unique,
 } from '../../support/index.ts';
 import { encodings, grantReads, nodesOf, POOL, Reader, readerOf, slicesIn, TOPOLOGY } from './reading.ts';
@@ -223,4 +229,40 @@ test('--nodepool-name beats the label, and pools count only with --enable-pool-s
   const local = await createBackends('kubernetes.io/hostname', [self, stranger]);
   await eventually(async () => expect(nodesOf(await proxy.get(local.slice))).toEqual([self]));
   expect(nodesOf(await proxy.get(pooled.slice))).toEqual([self, stranger]);
+});
+
+describe('forwardkubesvctraffic', () => {
+  const path = `${slicesIn('default')}/kubernetes`;
+
+  beforeAll(async () => {
+    await eventually(() => admin.get(path));
+    const { cert, key } = await issue(hub.cluster.authority, 'hub', { hosts: ['127.0.0.1'] });
+    const file = join(tempDir(), 'hub.pem');
+    writeFileSync(file, cert + key);
+    await hub.restart({ 'tls-cert-file': file, 'enabled-resource-filters': 'forwardkubesvctraffic' });
+  });
+
+  test.each(encodings)(
+    'in %s, makes the hub the one endpoint of default/kubernetes, and of no other',
+    async (_, accept) => {
+      const [proxy, direct] = [readerOf(hub, 'kube-proxy', accept), new Reader(admin.with({ accept }))];
+      const real = await direct.get(path);
+      expect(await proxy.get(path)).toEqual({
+        ...real,
+        endpoints: [{ addresses: ['127.0.0.1'], conditions: { ready: true } }],
+        ports: [{ ...real.ports[0], name: 'https', port: hub.flags['proxy-secure-port'] }],
+      });
+      const other = await admin.apply(endpointSlice({ namespace, name: 'kubernetes', labels: { env: 'default' } }));
+      expect(await proxy.get(other)).toEqual(await direct.get(other));
+    },
+  );
+
+  test('leaves the slice of another address family, and does nothing while the hub serves its own certificate', async () => {
+    const real = await admin.get(path);
+    const flags = { 'tls-cert-file': undefined, 'enabled-resource-filters': undefined, 'serving-cert': 'cluster' };
+    await hub.restart(flags);
+    expect(await hub.client({ agent: 'kube-proxy' }).get(path)).toEqual(real);
+    const context: any = { hub: { host: 'fd00::2:1', port: 10268 } };
+    expect(forwardKubeSvcTraffic.rewrite(real, context, real)).toBe(unchanged);
+  });
 });
