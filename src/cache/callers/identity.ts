@@ -21,10 +21,14 @@ export function identityOf({ username = '', groups = [], extra = {} }: UserInfo)
   return { owner: `${username}#${digest.slice(0, 22)}`, user: username, pod: extra[`${PER_TOKEN_EXTRA}pod-uid`]?.[0] };
 }
 
+export function accountUser(namespace: string, account: string): string {
+  return `system:serviceaccount:${namespace}:${account}`;
+}
+
 /** What the server would say about a token of this account. */
 export function accountIdentity(namespace: string, account: string, pod: string): Identity {
   const identity = identityOf({
-    username: `system:serviceaccount:${namespace}:${account}`,
+    username: accountUser(namespace, account),
     groups: ['system:serviceaccounts', `system:serviceaccounts:${namespace}`, 'system:authenticated'],
   }) as Identity;
   return { ...identity, pod };

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import type { Command } from 'commander';
 import { startController } from '../../controller/controller.ts';
 import { openCredentials } from '../../node/credentials/credentials.ts';
+import { keepHeapSmall } from '../../node/heap.ts';
 import { serveAdmin } from '../../server/admin.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { createLog } from '../log.ts';
@@ -31,6 +32,7 @@ export function define(command: Command): void {
 }
 
 async function run(settings: Values<typeof controllerSettings>): Promise<void> {
+  keepHeapSmall();
   const log = createLog(settings.v);
   const credentials = await openCredentials({ kubeconfig: settings.kubeconfig, inCluster: true }, log);
   // With no cache to turn to, there is no hurry to give up on a busy server.
