@@ -1,13 +1,15 @@
 import assert from 'node:assert/strict';
 import type { IncomingMessage } from 'node:http';
 import { finished } from 'node:stream/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { gunzipSync } from 'node:zlib';
+import { Pool } from 'undici';
 import { contentTypeOf, formatOf } from '../../../src/wire/encoding.ts';
 import { fields } from '../../../src/wire/fields.ts';
 import { ListBody } from '../../../src/wire/list.ts';
 import { type RawObject, readObject } from '../../../src/wire/raw-object.ts';
 import { splitWatch } from '../../../src/wire/watch-splitter.ts';
-import { eventually, type RequestOptions } from '../../support/index.ts';
+import { eventually, type RequestOptions, times } from '../../support/index.ts';
 import { type Contender, Hub, nodeName, type Variant } from './contenders.ts';
 import { isFiltered } from './scene.ts';
 
@@ -70,25 +72,67 @@ export class Answer {
   }
 }
 
-/** Resolves at the headers. Like kubelet, it accepts gzip. */
-export async function open(to: Contender, variant: Variant, { agent, path }: Question, options?: RequestOptions) {
-  const type = contentTypeOf(variant.encoding);
+/** Like kubelet, it accepts gzip. */
+function headersOf({ encoding }: Variant, { agent }: Question) {
+  return { 'user-agent': agent, accept: contentTypeOf(encoding), 'accept-encoding': 'gzip' };
+}
+
+/** Resolves at the headers. */
+export async function open(to: Contender, variant: Variant, question: Question, options?: RequestOptions) {
   const headers = {
-    'user-agent': agent,
-    accept: type,
-    'accept-encoding': 'gzip',
-    ...(options && { 'content-type': type }),
+    ...headersOf(variant, question),
+    ...(options && { 'content-type': contentTypeOf(variant.encoding) }),
   };
-  return new Answer(await to.client(variant.port).open(path, { ...options, headers }));
+  return new Answer(await to.client(variant.port).open(question.path, { ...options, headers }));
 }
 
 /** Resolves at the last byte. Anything but 200 throws an error that has the `status`. */
-export async function ask(to: Contender, variant: Variant, question: Question, options?: RequestOptions) {
+export async function ask(
+  to: Contender,
+  variant: Variant,
+  question: Question,
+  options?: RequestOptions,
+  retries = 30,
+): Promise<Answer> {
   const answer = await open(to, variant, question, options);
   await finished(answer.response);
   const status = answer.response.statusCode;
   if (status === 200) return answer;
+  // Yurthub's answer until a shared cache is filled, on first use. client-go tries again too.
+  if (status === 429 && retries > 0) return sleep(1000).then(() => ask(to, variant, question, options, retries - 1));
   throw Object.assign(new Error(`${to.name} answers ${question.path} with ${status}: ${answer.bytes}`), { status });
+}
+
+/** On four connections, while `more` holds of the number begun. Resolves to that number. */
+export async function repeat(more: (begun: number) => boolean, send: () => Promise<unknown>) {
+  let begun = 0;
+  await Promise.all(
+    times(4, async () => {
+      for (; more(begun); await send()) begun++;
+    }),
+  );
+  return begun;
+}
+
+/** Asks as often as it can for so many ms, with a client light enough not to be the limit. Resolves to how often. */
+export async function flood(to: Contender, variant: Variant, question: Question, duration: number) {
+  const { url, ca, token } = to.client(variant.port).options;
+  const pool = new Pool(url, { connect: { ca } });
+  const headers = { ...headersOf(variant, question), ...(token && { authorization: `Bearer ${token}` }) };
+  const send = () =>
+    new Promise((resolve, reject) => {
+      pool.dispatch(
+        { path: question.path, method: 'GET', headers },
+        {
+          onRequestStart() {},
+          onResponseStart: (_, status) => status === 200 || reject(new Error(`${to.name} answers with ${status}`)),
+          onResponseEnd: resolve,
+          onResponseError: (_, error) => reject(error),
+        },
+      );
+    });
+  const end = performance.now() + duration;
+  return repeat(() => performance.now() < end, send).finally(() => pool.destroy());
 }
 
 const whole = fields<any>(['']);

@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { eventually, times } from '../../support/index.ts';
-import { cpuMs, median, percentile, rssMb } from '../measure.ts';
+import { cpuMs, measure, median, percentile, rssMb } from '../measure.ts';
 import { type Contender, Hub, nodeName, type Variant } from './contenders.ts';
 import { leasePath, namespace, type Scene } from './scene.ts';
-import { type Answer, ask, checkEquivalent, open, type Question } from './traffic.ts';
+import { type Answer, ask, checkEquivalent, flood, open, type Question, repeat } from './traffic.ts';
 
 export interface Metric {
   title: string;
@@ -61,7 +61,16 @@ async function check(scene: Scene, from: Contender, variant: Variant, question: 
 }
 
 /** One request at a time. */
-function lists(questions: Question[], repeats: number, scene: Scene) {
+async function lists(scene: Scene, variants: Variant[], questions: Question[], repeats: number) {
+  // With resourceVersion=0 a shared cache may answer while it is still catching up with the scene.
+  for (const variant of variants) {
+    for (const question of questions.map(listOf)) {
+      for (const hub of scene.hubs) {
+        await eventually(async () => check(scene, hub, variant, question, await ask(hub, variant, question)));
+      }
+    }
+  }
+  await scene.settle();
   return async (contender: Contender, variant: Variant) => {
     const walls: number[] = [];
     let answers: Answer[] = [];
@@ -86,9 +95,9 @@ function podList(count: number, repeats: number): Workload {
       wall: { title: `list of ${count} pods, time added to the last byte`, unit: 'ms', factor: 3, overDirect: true },
       disk: { title: `relist of ${count} pods, written to disk`, unit: 'KB', factor: 5 },
     },
-    async prepare(scene) {
+    async prepare(scene, variants) {
       await scene.atLeast({ pods: count });
-      return lists([pods], repeats, scene);
+      return lists(scene, variants, [pods], repeats);
     },
   };
 }
@@ -158,17 +167,6 @@ function small(title: string, method: 'GET' | 'PUT'): Workload {
   };
 }
 
-/** On four connections, while `more` holds of the number begun. Resolves to that number. */
-async function repeat(more: (begun: number) => boolean, send: () => Promise<unknown>) {
-  let begun = 0;
-  await Promise.all(
-    times(4, async () => {
-      for (; more(begun); await send()) begun++;
-    }),
-  );
-  return begun;
-}
-
 /** Has the proxies read these, and kills the API server. Resolves to a check against its last answers. */
 async function goOffline(scene: Scene, variants: Variant[], questions: Question[]) {
   const originals = new Map<string, Answer>();
@@ -189,7 +187,9 @@ async function goOffline(scene: Scene, variants: Variant[], questions: Question[
 const offline: Workload = {
   metrics: {
     list: { title: `offline list of ${SMALL} pods`, unit: '/s', factor: 5, moreIsBetter: true },
+    listCpu: { title: `offline list of ${SMALL} pods, CPU`, unit: 'ms' },
     get: { title: 'offline get of a pod', unit: '/s', factor: 5, moreIsBetter: true },
+    getCpu: { title: 'offline get of a pod, CPU', unit: 'ms' },
   },
   hubsOnly: true,
   async prepare(scene, variants) {
@@ -200,12 +200,11 @@ const offline: Workload = {
       const sample: Sample = {};
       for (const [name, question] of Object.entries(questions)) {
         await checkOffline(contender, variant, question);
-        const start = performance.now();
-        const count = await repeat(
-          () => performance.now() - start < scaled(1500),
-          () => ask(contender, variant, question),
-        );
-        sample[name] = (count * 1000) / (performance.now() - start);
+        let count = 0;
+        const { wall, cpu } = await measure(async () => {
+          count = await flood(contender, variant, question, 1000);
+        }, contender.pid);
+        Object.assign(sample, { [name]: (count * 1000) / wall, [`${name}Cpu`]: cpu / count });
       }
       return sample;
     };
@@ -278,9 +277,9 @@ export const workloads: Record<string, Workload> = {
   start,
   services: {
     metrics: { cpu: { title: `lists of ${LARGE} Services and EndpointSlices, CPU`, unit: 'ms', factor: 5 } },
-    async prepare(scene) {
+    async prepare(scene, variants) {
       await scene.atLeast({ services: LARGE, endpointslices: LARGE });
-      return lists([services, slices], 3, scene);
+      return lists(scene, variants, [services, slices], 3);
     },
   },
   peak: {
