@@ -24,6 +24,12 @@ export interface Correction {
 
 const unseen = (): void => {};
 
+/**
+ * Any state of a list is cheap, and comes from memory where the view is shared, but it may be behind the watch.
+ * `NotOlderThan` is no way out: with an etcd that does not report progress, the server waits and then refuses it.
+ */
+const VERSIONS_TO_ASK = ['0', ''];
+
 /** Reads a watch's objects again, as its own caller, and finds those that `chain` treats unlike any of `pasts`. */
 export async function findCorrections(
   next: Handler,
@@ -34,44 +40,48 @@ export async function findCorrections(
 ): Promise<Correction[]> {
   const { resource, ledger } = lane;
   if (parseAccept(header(watch.request.headers, 'accept'))[0]?.as) return [];
-  const response = await next(listOf(watch));
-  const list = frameList(response);
-  if (!list) {
-    await bufferResponse(response);
-    throw new StatusError(response.status, '', `listing ${resource} again gave HTTP ${response.status}`);
-  }
 
-  const corrections: Correction[] = [];
-  function consider(item: RawObject): void {
+  function correctionOf(item: RawObject): Correction | [] {
     // The watch is about to deliver a newer one itself.
-    if (compareVersions(item.meta.resourceVersion, watch.position) > 0) return;
+    if (compareVersions(item.meta.resourceVersion, watch.position) > 0) return [];
     const now = chain.apply(item);
     const before = pasts.flatMap((past) => (past ? [past.apply(item, unseen)] : []));
     const unknown = before.length < pasts.length;
-    if (before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return;
+    if (before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return [];
     const version = ledger.spell(watch.position, resource, item, chain.fingerprint);
     const neverSeen = !unknown && before.every((then) => then === undefined);
     const original = new WatchEvent(neverSeen ? 'ADDED' : 'MODIFIED', item);
     const filtered = new WatchEvent(now ? original.type : 'DELETED', (now ?? item).withResourceVersion(version));
-    corrections.push({ original, filtered });
+    return { original, filtered };
   }
-  const head = await list.body.read((batch) => batch.forEach(consider));
-  lane.history()?.listed(head.resourceVersion);
-  return corrections;
+
+  for (const version of VERSIONS_TO_ASK) {
+    const response = await next(listOf(watch, version));
+    const list = frameList(response);
+    if (!list) {
+      await bufferResponse(response);
+      throw new StatusError(response.status, '', `listing ${resource} again gave HTTP ${response.status}`);
+    }
+    const corrections: Correction[] = [];
+    const head = await list.body.read((batch) => corrections.push(...batch.flatMap(correctionOf)));
+    if (compareVersions(head.resourceVersion, watch.position) < 0) continue;
+    lane.history()?.listed(head.resourceVersion);
+    return corrections;
+  }
+  throw new Error(`the list of ${resource} is behind its watch`);
 }
 
 function sameOutput(a: RawObject | undefined, b: RawObject | undefined): boolean {
   return a === b || (a !== undefined && b !== undefined && a.bytes.equals(b.bytes));
 }
 
-function listOf({ request, encoding, position }: OpenWatch): ApiRequest {
+function listOf({ request, encoding }: OpenWatch, resourceVersion: string): ApiRequest {
   const target = request.target as Target;
   const { labelSelector, fieldSelector } = request.options;
   const query = Object.entries({
     labelSelector,
     fieldSelector: fieldSelector || (target.name && `metadata.name=${target.name}`),
-    resourceVersion: position,
-    resourceVersionMatch: 'NotOlderThan',
+    resourceVersion,
   }).filter(([, value]) => value !== '');
   return {
     ...request,

@@ -81,6 +81,15 @@ test('a correction leaves out an object that is newer than the watch, which the 
   expect(summary(await next())).toEqual([['MODIFIED', 'new', '12', true]]);
 });
 
+test('a correction never comes from a list that is behind the watch', async () => {
+  const { watch } = start(stamping(), async ({ options }) =>
+    options.resourceVersion === '0' ? list('8', object('deleted', '5')) : list('10', object('present', '9')),
+  );
+  const next = await watch();
+  filtering.setClusterSigned(true);
+  expect(summary(await next())).toEqual([['MODIFIED', 'present', '010', true]]);
+});
+
 test('events flow while the list for a correction fails, and the correction comes when it works', async () => {
   let reachable = false;
   const { watch, send } = start(stamping(), async () => {
