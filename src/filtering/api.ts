@@ -92,8 +92,8 @@ export interface Filter<T = unknown, I extends InputName = InputName> {
    */
   readonly fields?: Readonly<Record<string, readonly string[]>>;
   /**
-   * An object whose bytes have none of these strings is not decoded. As a function it may return undefined, to
-   * see every object, or no strings, to see none.
+   * An object whose bytes have none of these strings is not decoded. A built-in filter may give a function,
+   * which returns undefined to see every object, or no strings to see none.
    */
   readonly onlyIfContains?: readonly string[] | ((context: Context<I>) => readonly string[] | undefined);
   /** For built-in filters: paths whose presence counts as one of those strings. */

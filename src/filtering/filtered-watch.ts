@@ -121,7 +121,8 @@ export class FilteredWatch {
     if (this.#hidden.size === 0 && (deleted || filtered.type !== 'DELETED')) return filtered;
     const key = keyOf(original.object.meta);
     const absent = this.#hidden.delete(key) || original.type === 'ADDED';
-    if (filtered.type !== 'DELETED') return absent ? new WatchEvent('ADDED', filtered.object) : filtered;
+    if (filtered.type === 'ADDED') return filtered;
+    if (filtered.type === 'MODIFIED') return absent ? new WatchEvent('ADDED', filtered.object) : filtered;
     if (!deleted) this.#hidden.add(key);
     return absent ? undefined : filtered;
   }

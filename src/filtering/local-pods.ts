@@ -48,6 +48,8 @@ export class LocalPods {
       clearTimeout(this.#release);
       for (const { timer } of this.#justRead.values()) clearTimeout(timer);
     };
+    // The last run may have died before saving that a pod became ready. The cluster has heard of those that are not.
+    if (!this.holding) for (const [key, { ready }] of this.#said) if (!ready) this.#said.delete(key);
     if (!link.online || this.holding) this.#hold();
   }
 
