@@ -97,7 +97,7 @@ export class ApiServer {
     const reason = new Error('the client has been closed');
     for (const exchange of this.#owed) exchange.fail(reason);
     this.abandon(reason);
-    this.dialer.close();
+    this.dialer.close(reason);
   }
 
   #route(credential: Credential): Route {

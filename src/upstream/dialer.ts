@@ -113,8 +113,8 @@ export class Dialer {
     }
   }
 
-  close(): void {
-    for (const socket of this.#sockets.keys()) socket.destroy();
+  close(reason: Error): void {
+    for (const socket of this.#sockets.keys()) socket.destroy(reason);
   }
 
   #open(): Socket {

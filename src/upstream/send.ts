@@ -1,5 +1,5 @@
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
-import { type ApiRequest, header } from '../kube/handler.ts';
+import { type ApiRequest, type Headers, header } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
@@ -40,7 +40,8 @@ export class Sender {
       const server = link.pick(request.verb === 'watch', failed);
       if (!server) throw link.offline;
 
-      const headers = { ...request.headers };
+      // Adding to a spread copy takes V8 ten times as long.
+      const headers: Record<string, Headers[string]> = Object.assign({}, request.headers);
       if (caller.kind === 'token') headers.authorization = caller.authorization;
       else if (credential?.token) headers.authorization = `Bearer ${credential.token}`;
       if (inflate) headers['accept-encoding'] = 'gzip';

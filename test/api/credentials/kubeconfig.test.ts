@@ -2,7 +2,8 @@ import { existsSync, readFileSync, renameSync, symlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { UnreachableError } from '../../../src/kube/status.ts';
-import { eventually, type KeyPair, sharedCluster, unique } from '../../support/index.ts';
+import { eventually, type KeyPair, sharedCluster, startHub, unique } from '../../support/index.ts';
+import { closeLater } from '../upstream/connect.ts';
 import { kubeconfigWith, logIn } from './login.ts';
 
 const cluster = sharedCluster();
@@ -177,4 +178,23 @@ describe('an exec plugin', () => {
     credentials.close();
     await eventually(() => !existsSync(`/proc/${pid}`));
   });
+});
+
+test('the hub starts, and answers kubelet from its cache, with a certificate or a plugin that does not work', async () => {
+  const hub = closeLater(await startHub({ nodeName: 'till-7', flags: { 'node-name': 'till-7' } }));
+  const path = '/apis/storage.k8s.io/v1/csidrivers';
+  const online = await hub.client().get(path);
+  const expired = await cluster.nodeCertificate('till-7', { notAfter: new Date(Date.now() - 60_000) });
+  for (const { kubeconfig } of [
+    kubeconfigWith(ONE_PEM, { 'current.pem': pem(expired) }),
+    kubeconfigWith(ONE_PEM, { 'current.pem': '' }),
+    kubeconfigWith({ exec: { apiVersion: 'client.authentication.k8s.io/v1', command: 'sleep', args: [300] } }),
+  ]) {
+    await hub.restart({ kubeconfig });
+    const answer = await hub.client().request(path);
+    expect(answer.headers['cache-status']).toBe('outpost; hit');
+    expect(answer.json()).toEqual(online);
+    expect(await hub.metric('outpost_link_up')).toBe(1);
+  }
+  expect(await hub.stop()).toBe(0);
 });

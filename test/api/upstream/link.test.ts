@@ -94,7 +94,7 @@ test.concurrent.each([502, 503, 504])("a load balancer's %i is an outage", async
   });
 });
 
-test.concurrent('refusals by the server itself are passed on, and nothing is probed', async () => {
+test.concurrent('refusals by the server itself are passed on, and are no outage', async () => {
   const busy = await startImpostor((_, response) => response.writeHead(429, { 'retry-after': '1' }).end());
   const turnedAway = connect([busy.url]);
   expect(await turnedAway.ask('/version')).toMatchObject({ status: 429, headers: { 'retry-after': '1' } });

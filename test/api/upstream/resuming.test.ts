@@ -1,10 +1,11 @@
 import { randomBytes } from 'node:crypto';
 import { expect, test } from '@jest/globals';
+import fc from 'fast-check';
 import { readBody } from '../../../src/kube/body.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
 import { readObject } from '../../../src/wire/raw-object.ts';
 import { configMap, eventually, protobuf, type SeenEvent, secret, sharedCluster, times } from '../../support/index.ts';
-import { connectByRelay, startImpostor } from './connect.ts';
+import { closeLater, connectByRelay, startImpostor } from './connect.ts';
 
 const cluster = sharedCluster();
 const { admin } = cluster;
@@ -73,10 +74,8 @@ test.concurrent.each([
 ] as const)(
   'a watch of %s%s from no version goes on with each event that followed (%s)',
   async (kind, query, accept) => {
-    const { watch, path, create, change, remove, relay, now } = await scene(kind);
-    for (const name of ['a', 'b']) await create(name);
-    await change('a');
-    await now();
+    const { watch, path, create, change, remove, relay } = await scene(kind);
+    for (const name of ['b', 'a']) await create(name);
     const opened = await watch(path + query, { headers: { accept } });
     await eventually(() => opened.events.length === 2);
     relay.refuse();
@@ -225,4 +224,35 @@ test.concurrent('many watches of a resource come back on few connections, sharin
   const events = watches.length * watches[0].events[0].bytes.length;
   expect(report().received[0].bytes - before - events).toBeLessThan(watches.length * 20);
   await eventually(() => relay.openConnections <= 3);
+});
+
+test.concurrent('under churn, with the link cut at seeded points, every watch sees what a direct one sees', async () => {
+  const { watch, path, now, create, change, remove, relay } = await scene('secrets');
+  const from = `${path}?resourceVersion=${await now()}`;
+  const direct = closeLater(await admin.watch(from));
+  const watches = await Promise.all(encodings.map((accept) => watch(from, { headers: { accept } })));
+  const cuts = fc.tuple(fc.integer({ min: 1, max: 6000 }), fc.constantFrom('reset', 'refuse', 'dropConnections'));
+  for (const [round, [bytes, how]] of fc.sample(cuts, { seed: 7, numRuns: 15 }).entries()) {
+    relay.cutAfter(bytes, how);
+    await create(`s${round}`, 1500);
+    await change(`s${round}`);
+    if (round % 2) await remove(`s${round}`);
+    await relay.restore();
+    if (round % 3 === 0) await Promise.all(watches.map((opened) => until(opened, `MODIFIED s${round}`)));
+  }
+  await create('last');
+  const expected = await until(direct, 'ADDED last');
+  for (const opened of watches) expect(await until(opened, 'ADDED last')).toEqual(expected);
+  expect(watches[0].events.map(({ bytes }) => bytes)).toEqual(direct.events.map(({ bytes }) => bytes));
+});
+
+test.concurrent('a watch from no version that has had no events resumes without the right to list', async () => {
+  const { watch, path, namespace, create, relay } = await scene('secrets');
+  const rules = [{ resources: ['secrets'], verbs: ['watch'] }];
+  await cluster.grant(`system:serviceaccount:${namespace}:default`, rules, namespace);
+  const caller = { kind: 'token', authorization: `Bearer ${await cluster.token(namespace)}` } as const;
+  const opened = await watch(path, { caller });
+  relay.dropConnections();
+  await create('a');
+  expect(await until(opened, 'ADDED a')).toEqual(['ADDED a']);
 });

@@ -58,7 +58,7 @@ test.concurrent('a large list crosses the link compressed, and is inflated only 
   expect(plain.headers['content-encoding']).toBeUndefined();
   expect(plain.json().items).toHaveLength(10);
   expect(relay.bytes.down).toBeLessThan(plain.text.length * 0.7);
-  expect(report().uplink).toEqual({ received: relay.bytes.down, sent: relay.bytes.up });
+  await eventually(() => expect(report().uplink).toEqual({ received: relay.bytes.down, sent: relay.bytes.up }));
   expect(report().received).toEqual([{ agent: 'outpost', resource: 'configmaps', bytes: expect.any(Number) }]);
   expect(report().received[0].bytes).toBeGreaterThan(relay.bytes.down * 0.9);
 
@@ -80,7 +80,7 @@ test.concurrent('a read cut before any of it was passed on is asked again unseen
 });
 
 test.concurrent("a streamed body arrives, and its own failure is not the link's", async () => {
-  const { ask, probes } = connect([cluster.url]);
+  const { ask, link } = connect([cluster.url]);
   const options = { method: 'POST', headers: { 'content-type': 'application/json' } };
   const text = JSON.stringify(configMap({ name: 'streamed' }));
   const parts = [text.slice(0, 20), text.slice(20)].map((part) => Buffer.from(part));
@@ -90,7 +90,7 @@ test.concurrent("a streamed body arrives, and its own failure is not the link's"
   await expect(ask(maps, { ...options, body: failing })).rejects.toBe(tooLarge);
   await expect(ask(maps, { headers: { 'x-odd': 'a\nb' } })).rejects.toMatchObject({ status: { code: 400 } });
   await expect(ask(`${maps}?watch=1`, { headers: { upgrade: 'a' } })).rejects.toMatchObject({ status: { code: 400 } });
-  expect(probes()).toBeLessThan(2);
+  expect(link.online).toBe(true);
 });
 
 test.concurrent('200 watches share two connections, and a burst of reads a few more', async () => {

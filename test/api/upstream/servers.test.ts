@@ -54,7 +54,9 @@ test('while the API servers restart in turn, no read fails and a watch misses no
 test('after an etcd restore, watches from a version that no longer exists end with 410', async () => {
   const [data, backup] = ['etcd', 'backup'].map((name) => join(cluster.dir, name));
   const hub = connect([cluster.url], { cluster });
+  cluster.etcd.signal('SIGSTOP');
   cpSync(data, backup, { recursive: true });
+  cluster.etcd.signal('SIGCONT');
   const watch = await hub.watch(`${maps}?resourceVersion=${(await hub.ask(maps)).json().metadata.resourceVersion}`);
   await cluster.admin.createAll(
     Array.from({ length: 100 }, (_, i) => configMap({ namespace: 'default', name: `lost${i}` })),
