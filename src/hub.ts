@@ -120,7 +120,9 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);
+  // Before the first connection, which compiles undici's parser under whatever flags are set by then.
   keepHeapSmall();
+  upstream.start();
 
   const serving = new ServingCertificate({ ...options, clusterCa: credentials.cluster.ca, local, send });
   const filtering = new Filtering({

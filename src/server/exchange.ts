@@ -57,8 +57,8 @@ export class Exchange implements OpenRequest {
     try {
       const { headers, impersonating, host, chunked, caller: given } = readHead(rawHeaders);
       const question = parseQuestion(method, url);
-      const eligible = given === undefined && namesThisMachine(host);
-      const caller = eligible && (this.#connection.isNode ?? (await this.#lookUp())) ? NODE : (given ?? ANONYMOUS);
+      const isNode = given === undefined && (this.#connection.isNode ?? (await this.#lookUp()));
+      const caller = given ?? (isNode && this.#acceptsHost(host) ? NODE : ANONYMOUS);
       if (this.#closed) return;
       this.endless = upgrade !== undefined || isLongRunning(question);
       this.#admit(caller);
@@ -102,6 +102,12 @@ export class Exchange implements OpenRequest {
     connection.isNode = await connection.lookup;
     connection.lookup = undefined;
     return connection.isNode;
+  }
+
+  #acceptsHost(host: string): boolean {
+    if (namesThisMachine(host)) return true;
+    this.#front.log.warn({ host }, 'a request is anonymous because its Host is a DNS name; use 127.0.0.1');
+    return false;
   }
 
   #admit(caller: Caller): void {
