@@ -8,7 +8,25 @@ const IDENTIFYING = ['name', 'targetRef', 'uid', 'ip', 'addresses', 'key', 'type
  * The fields that were never decoded stay with an element through this pairing, wherever a filter moved it.
  */
 export function origins(before: readonly unknown[], after: readonly unknown[]): number[] {
-  if (before.length === 1 && after.length === 1) return [0];
+  return inOrder(before, after) ?? byLikeness(before, after);
+}
+
+/** The usual cases, at little cost: some elements were dropped, or one was changed in place. */
+function inOrder(before: readonly unknown[], after: readonly unknown[]): number[] | undefined {
+  if (before.length === after.length) {
+    const changed = after.filter((element, i) => element !== before[i]);
+    return changed.length <= 1 ? after.map((_, i) => i) : undefined;
+  }
+  const found: number[] = [];
+  for (const element of after) {
+    const origin = before.indexOf(element, (found.at(-1) ?? -1) + 1);
+    if (origin < 0) return undefined;
+    found.push(origin);
+  }
+  return found;
+}
+
+function byLikeness(before: readonly unknown[], after: readonly unknown[]): number[] {
   const found = after.map(() => -1);
   const free = new Set(before.keys());
   let open = [...after.keys()];
@@ -33,6 +51,7 @@ export function origins(before: readonly unknown[], after: readonly unknown[]): 
   }
 
   function pairByMember(name: string): void {
+    if (!open.some((index) => isPlain(after[index]) && Object.hasOwn(after[index], name))) return;
     pairBy((element) => (isPlain(element) ? JSON.stringify(own(element, name)) : undefined));
   }
 

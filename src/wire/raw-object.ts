@@ -2,7 +2,7 @@ import type { Encoding } from './encoding.ts';
 import { JsonCursor, metadataOf } from './json/cursor.ts';
 import { patchJson } from './json/fields.ts';
 import { onlyObject } from './json/scanner.ts';
-import { isPlain, type Plain, pathTree } from './plain.ts';
+import { isPlain, own, type Plain, pathTree } from './plain.ts';
 import { FieldCursor } from './protobuf/cursor.ts';
 import { ENVELOPE_END, envelopeStart, openEnvelope } from './protobuf/envelope.ts';
 import { planOf, readMessage } from './protobuf/fields.ts';
@@ -64,6 +64,25 @@ export class RawObject {
   get labels(): Record<string, string> {
     this.#labels ??= this.#readLabels() ?? {};
     return this.#labels;
+  }
+
+  /** Quicker than `meta`, where nothing else is wanted. */
+  get namespace(): string {
+    if (this.encoding === 'json' || this.#meta) return this.meta.namespace;
+    const top = new FieldCursor(this.bytes);
+    const field = top.find(1) ? top.message() : undefined;
+    return field?.find(3) ? field.string() : '';
+  }
+
+  /** One label, without decoding the others. */
+  label(key: string): string | undefined {
+    if (this.encoding === 'json' || this.#labels) return own(this.labels, key) as string | undefined;
+    const top = new FieldCursor(this.bytes);
+    for (const field = top.find(1) ? top.message() : undefined; field?.find(11); ) {
+      const entry = field.message();
+      if (entry.find(1) && entry.is(key)) return entry.find(2) ? entry.string() : '';
+    }
+    return undefined;
   }
 
   /** As the server sends it for a get. */

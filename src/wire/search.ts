@@ -7,7 +7,8 @@ const SHORT = 7;
 export function containing(text: string): (bytes: Buffer) => boolean {
   const needle = Buffer.from(text);
   const rarity = (byte: number): number => `${COMMON}${String.fromCharCode(byte)}`.indexOf(String.fromCharCode(byte));
-  const ranks = [...needle].map(rarity);
+  // A rare byte at the very end would leave an anchor so short that it matches everywhere.
+  const ranks = [...needle.subarray(0, Math.max(1, needle.length - 3))].map(rarity);
   const offset = Math.max(0, ranks.indexOf(Math.max(...ranks)));
   const anchor = needle.subarray(offset, offset + SHORT);
   return (bytes) => {

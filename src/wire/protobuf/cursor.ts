@@ -80,6 +80,13 @@ export class FieldCursor {
     return this.bytes.toString(undefined, this.start, this.end);
   }
 
+  /** Whether the content is this ASCII text. */
+  is(text: string): boolean {
+    if (this.end - this.start !== text.length) return false;
+    for (let i = 0; i < text.length; i++) if (this.bytes[this.start + i] !== text.charCodeAt(i)) return false;
+    return true;
+  }
+
   integer(): number {
     this.expect(VARINT);
     this.#at = this.start;

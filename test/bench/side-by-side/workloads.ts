@@ -269,7 +269,7 @@ export const workloads: Record<string, Workload> = {
     metrics: { cpu: { title: 'one event to 100 readers, CPU', unit: 'ms', factor: 2 } },
     async prepare(scene) {
       await scene.atLeast({ services: SMALL, endpointslices: SMALL });
-      return watches(scene, 'endpointslices', 100, scaled(100), 50);
+      return watches(scene, 'endpointslices', 100, 100, 50);
     },
   },
   offline,

@@ -107,6 +107,12 @@ describe.each(encodings)('in %s', (encoding) => {
     expect([found, smallPod(encoding, 'a')].map(check)).toEqual([true, false]);
   });
 
+  test('one label, and the namespace, are read without the rest', () => {
+    const object = () => encoded(encoding, { metadata: { namespace: 'shop', labels: { a: '', ab: 'x' } } });
+    expect(['a', 'ab', 'constructor'].map((key) => object().label(key))).toEqual(['', 'x', undefined]);
+    expect([object().namespace, smallPod(encoding, 'a').namespace]).toEqual(['shop', '']);
+  });
+
   test('no difference gives the same object', () => {
     const [object, declared] = [smallPod(encoding, 'a'), fields(['spec'])];
     expect(declared.write(object, declared.read(object), declared.read(object))).toBe(object);
