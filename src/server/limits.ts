@@ -20,25 +20,36 @@ export function isLongRunning({ verb, target }: Question): boolean {
   return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
 }
 
+type Scope = 'token' | 'address' | 'all';
+
 /** Counts what is open by token, by address, since a pod can make up tokens, and in all. */
 export class Quota {
-  readonly #what: 'requests' | 'streams';
+  readonly #limit: Record<Scope, number>;
+  /** Made once, because a caller that ignores them gets thousands. */
+  readonly #refusals: Record<Scope, StatusError>;
   readonly #byToken = new Map<string, number>();
   readonly #byAddress = new Map<string, number>();
   #all = 0;
 
   constructor(what: 'requests' | 'streams') {
-    this.#what = what;
+    this.#limit = LIMITS[what];
+    const refusal = (scope: Scope, whose: string): StatusError =>
+      new StatusError(429, 'TooManyRequests', `too many open ${what}: outpost allows ${LIMITS[what][scope]} ${whose}`);
+    this.#refusals = {
+      token: refusal('token', 'for one caller'),
+      address: refusal('address', 'from one address'),
+      all: refusal('all', 'in all'),
+    };
   }
 
   /** Returns the function that gives the place back. Throws a 429 where there is none. */
   take(caller: Caller, address: string): () => void {
-    const limit = LIMITS[this.#what];
+    const limit = this.#limit;
     // A token ends in its signature, which tells it from others at a twentieth of the cost.
     const token = caller.kind === 'token' ? caller.authorization.slice(-48) : address;
-    if ((this.#byToken.get(token) ?? 0) >= limit.token) throw this.#refusal(`${limit.token} for one caller`);
-    if ((this.#byAddress.get(address) ?? 0) >= limit.address) throw this.#refusal(`${limit.address} from one address`);
-    if (this.#all >= limit.all) throw this.#refusal(`${limit.all} in all`);
+    if ((this.#byToken.get(token) ?? 0) >= limit.token) throw this.#refusals.token;
+    if ((this.#byAddress.get(address) ?? 0) >= limit.address) throw this.#refusals.address;
+    if (this.#all >= limit.all) throw this.#refusals.all;
     this.#count(token, address, 1);
     return (): void => this.#count(token, address, -1);
   }
@@ -47,10 +58,6 @@ export class Quota {
     add(this.#byToken, token, change);
     add(this.#byAddress, address, change);
     this.#all += change;
-  }
-
-  #refusal(limit: string): StatusError {
-    return new StatusError(429, 'TooManyRequests', `too many open ${this.#what}: outpost allows ${limit}`);
   }
 }
 

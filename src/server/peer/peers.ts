@@ -1,5 +1,5 @@
 import type { Socket } from 'node:net';
-import { setImmediate } from 'node:timers/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { Log } from '../../telemetry.ts';
 import { pacer } from './pace.ts';
 import { isTrustedUser, TrustedProcesses } from './processes.ts';
@@ -7,6 +7,8 @@ import { findOwners, isConnected } from './sockets.ts';
 
 /** The kernel can skip a row when its table changes between two pages. */
 const ATTEMPTS = 3;
+/** A refusal takes a pass over all processes. A rest after it leaves the event loop free to work through a flood. */
+const REST_MS = 20;
 
 interface Query {
   readonly socket: Socket;
@@ -21,6 +23,7 @@ export class Peers {
   readonly #log: Log;
   #waiting: Query[] = [];
   #working = false;
+  #refused = false;
 
   constructor(trustedExecutables: readonly string[], log: Log) {
     this.#processes = new TrustedProcesses(trustedExecutables);
@@ -39,12 +42,13 @@ export class Peers {
   async #work(): Promise<void> {
     this.#working = true;
     while (this.#waiting.length > 0) {
-      await setImmediate();
       const batch = this.#waiting;
       this.#waiting = [];
       await this.#answer(batch).catch((error: Error) => {
         for (const query of batch) this.#refuse(query, undefined, `cannot read /proc: ${error.message}`);
       });
+      if (this.#refused) await sleep(REST_MS);
+      this.#refused = false;
     }
     this.#working = false;
   }
@@ -69,6 +73,7 @@ export class Peers {
 
   #refuse({ answer }: Query, verdict: false | undefined, why: string): void {
     this.#log.warn({ why }, 'a caller with no token on the plain port is not the node, so it goes on as anonymous');
+    this.#refused = true;
     answer(verdict);
   }
 }
