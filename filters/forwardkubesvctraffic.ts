@@ -8,8 +8,9 @@ export const forwardKubeSvcTraffic = defineFilter({
   resources: [ENDPOINT_SLICES],
   agents: ['kube-proxy', 'cilium-agent'],
   inputs: ['clusterSigned'],
-  fields: { [ENDPOINT_SLICES]: ['addressType', 'ports.name', 'ports.port', 'endpoints'] },
-  onlyIfContains: ({ clusterSigned }) => (clusterSigned ? ['default'] : []),
+  // `endpoints` is replaced unread.
+  fields: { [ENDPOINT_SLICES]: ['addressType', 'ports.name', 'ports.port'] },
+  onlyIfContains: ({ clusterSigned }) => (clusterSigned ? undefined : []),
   onlyIf: (slice) => isNamed(slice, 'default', 'kubernetes'),
   enabledByDefault: ({ servingCert, workingMode }) => servingCert === 'cluster' && workingMode !== 'cloud',
   refusal: ({ servingCert }) =>

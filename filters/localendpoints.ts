@@ -19,8 +19,9 @@ export const localEndpoints = defineFilter({
   inputs: ['localPods', 'services'],
   fields: { [ENDPOINT_SLICES]: ['addressType', ...ENDPOINT_FIELDS.map((field) => `endpoints.${field}`)] },
   onlyIfContains: ({ hub, localPods }) => (localPods.size > 0 ? [hub.nodeName] : []),
-  rewrite(slice: EndpointSlice, { hub, localPods, services }, { meta: { namespace }, labels }) {
-    const alwaysReady = services.get(keyOf({ namespace, name: labels[SERVICE_NAME_LABEL] }))?.publishesNotReady;
+  rewrite(slice: EndpointSlice, { hub, localPods, services }, glimpse) {
+    const { namespace } = glimpse;
+    const alwaysReady = services.get(keyOf({ namespace, name: glimpse.label(SERVICE_NAME_LABEL) }))?.publishesNotReady;
     const endpoints = (slice.endpoints ?? []).map((endpoint) => {
       const { nodeName, targetRef: ref } = endpoint;
       const pod = nodeName === hub.nodeName && ref && localPods.get(keyOf({ namespace, name: ref.name }));

@@ -12,7 +12,7 @@ export const masterService = defineFilter<Service | Pod>({
     services: ['spec.clusterIP', 'spec.clusterIPs', 'spec.ports.name', 'spec.ports.port'],
     pods: ['metadata.annotations', ...containerPaths('env')],
   },
-  onlyIfContains: ({ resource }) => [resource === 'pods' ? KEEP : 'default'],
+  onlyIfContains: ({ resource }) => (resource === 'pods' ? [KEEP] : undefined),
   onlyIf: (object, { resource }) => resource === 'pods' || isNamed(object, 'default', 'kubernetes'),
   refusal: podsMustTrustHub,
   rewrite(object, { resource, hub }) {

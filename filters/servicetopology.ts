@@ -11,7 +11,8 @@ export const serviceTopology = defineFilter({
   agents: ['kube-proxy', 'cilium-agent', 'coredns', 'nginx-ingress-controller'],
   inputs: ['services', 'pool', 'poolNodes'],
   fields: { [ENDPOINT_SLICES]: ['endpoints.nodeName'], endpoints: ['subsets'] },
-  onlyIf: (object, known) => known.services.size > 0 && nodesFor(object, known) !== undefined,
+  onlyIfContains: ({ services }) => ([...services.values()].some(({ topology }) => topology) ? undefined : []),
+  onlyIf: (object, known) => nodesFor(object, known) !== undefined,
   rewrite(object: Partial<EndpointSlice> | Endpoints, known, glimpse) {
     const nodes = nodesFor(glimpse, known);
     const near = <T extends { nodeName?: string }>(all: T[]): T[] => all.filter((e) => nodes?.has(e.nodeName ?? ''));
@@ -30,8 +31,8 @@ export const serviceTopology = defineFilter({
 /** The nodes whose endpoints stay; undefined for all. */
 function nodesFor(object: Glimpse, known: Known): ReadonlySet<string> | undefined {
   const { hub, resource, services, pool, poolNodes } = known;
-  const service = resource === 'endpoints' ? object.meta.name : object.labels[SERVICE_NAME_LABEL];
-  const topology = services.get(`${object.meta.namespace}/${service}`)?.topology;
+  const service = resource === 'endpoints' ? object.meta.name : object.label(SERVICE_NAME_LABEL);
+  const topology = services.get(`${object.namespace}/${service}`)?.topology;
   if (topology === undefined || (topology === 'pool' && !hub.poolTopology)) return undefined;
   return topology === 'node' || pool === '' ? new Set([hub.nodeName]) : poolNodes;
 }

@@ -62,6 +62,9 @@ export type Context<I extends InputName = never> = { readonly hub: Hub; readonly
 export interface Glimpse {
   readonly meta: { readonly namespace: string; readonly name: string };
   readonly labels: Readonly<Record<string, string>>;
+  /** These two are quicker than `meta` and `labels`. */
+  readonly namespace: string;
+  label(key: string): string | undefined;
 }
 
 /** What decides which filters run. */
@@ -112,8 +115,8 @@ export function defineFilter<T, I extends InputName = never>(filter: Filter<T, I
   return filter;
 }
 
-export function isNamed({ meta }: Glimpse, namespace: string, name: string): boolean {
-  return meta.name === name && meta.namespace === namespace;
+export function isNamed(object: Glimpse, namespace: string, name: string): boolean {
+  return object.namespace === namespace && object.meta.name === name;
 }
 
 /** For a filter that sends pods to the hub: they must be able to verify it. */

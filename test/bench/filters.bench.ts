@@ -38,7 +38,7 @@ const apiServers = {
 };
 const kubernetes = { namespace: 'default', name: 'kubernetes' };
 
-/** Each filter with an object that it changes or hides. Where it goes by one name, a tenth of the list has that. */
+/** Each filter with an object that it changes or hides. Where it goes by a name, the copies bear that name. */
 const cases: [string, keyof typeof plain, object, object?][] = [
   ['serviceenv', 'pods', pod(named('injected'), { env: injectedEnv })],
   ['servicetopology', slices, endpointSlice(named('near'))],
