@@ -1,9 +1,8 @@
 import type { Credential } from '../kube/credentials.ts';
-import type { Dialer, Identity } from './dialer.ts';
+import type { Dialer } from './dialer.ts';
 import { Exchange, isLongRunning, type Outgoing } from './exchange.ts';
-import { Pool } from './pool.ts';
 import { Prober, TICK_MS } from './prober.ts';
-import { Sessions } from './sessions.ts';
+import { Route } from './route.ts';
 
 /** Above the round trip of a slow link. With a probe's patience it stays under 5 s. */
 const SUSPECT_MS = 1400;
@@ -11,13 +10,6 @@ const SUSPECT_MS = 1400;
 const STALE_MS = 6000;
 /** kube-apiserver ends a request after 60 s. */
 const STALLED_MS = 75_000;
-
-/** The connections of one TLS identity. The server prefers a certificate to a token, so identities share none. */
-interface Route {
-  readonly identity: Identity;
-  readonly pool: Pool;
-  readonly sessions: Sessions;
-}
 
 /** The connections to one server, and the signs of life that come over them. */
 export class ApiServer {
@@ -36,8 +28,8 @@ export class ApiServer {
 
   constructor(dialer: Dialer) {
     this.dialer = dialer;
-    this.#bare = this.#route({});
-    this.#node = this.#route({});
+    this.#bare = new Route(dialer, {});
+    this.#node = new Route(dialer, {});
     this.#routes = [this.#bare, this.#node];
     this.prober = new Prober(dialer, () => this.#node.identity);
   }
@@ -50,15 +42,13 @@ export class ApiServer {
   /** Without a credential, it goes on a connection that has no client certificate. */
   send(outgoing: Outgoing, credential: Credential | undefined): Exchange {
     if (credential && credential.cert !== this.#node.identity.credential.cert) {
-      this.#node.pool.drop();
-      this.#node = this.#route(credential);
-      this.#routes = [...this.#routes.filter((old) => old === this.#bare || old.sessions.inUse), this.#node];
+      this.#node.renew();
+      this.#node = new Route(this.dialer, credential);
+      this.#routes = [...this.#routes.filter((old) => old === this.#bare || old.hasWatches), this.#node];
     }
-    const route = credential ? this.#node : this.#bare;
     const exchange = new Exchange(outgoing, this.#owed);
     this.#unanswered = true;
-    if (outgoing.request.verb === 'watch' && !outgoing.upgrade) route.sessions.send(exchange);
-    else route.pool.send(exchange);
+    this.#routeOf(credential).send(exchange);
     return exchange;
   }
 
@@ -74,7 +64,7 @@ export class ApiServer {
       if (exchange.silence < SUSPECT_MS) continue;
       // The longer a slow request has run on a server that answers probes, the rarer they get.
       suspect ||= this.#quiet >= Math.max(SUSPECT_MS, exchange.silence / 3);
-      if (exchange.silence === SUSPECT_MS) for (const { sessions } of this.#routes) sessions.verify();
+      if (exchange.silence === SUSPECT_MS) for (const route of this.#routes) route.verify();
       if (!up || exchange.silence >= patienceFor(exchange)) exchange.fail(new Error('no answer'));
     }
     if (!this.awaited) this.#quiet = 0;
@@ -82,15 +72,14 @@ export class ApiServer {
   }
 
   /** Where one idle connection has died unnoticed, so have the others. */
-  dropIdle(): void {
-    for (const { pool } of this.#routes) pool.drop();
+  renew(credential: Credential | undefined): void {
+    this.#routeOf(credential).renew();
   }
 
   /** The server is down. Only answers that are still arriving, logs and tunnels go on: TCP may carry them through. */
   abandon(reason: Error): void {
     for (const exchange of this.#owed) if (!exchange.sent || exchange.silence >= SUSPECT_MS) exchange.fail(reason);
-    for (const { sessions } of this.#routes) sessions.drop(reason);
-    this.dropIdle();
+    for (const route of this.#routes) route.abandon(reason);
   }
 
   close(): void {
@@ -100,16 +89,8 @@ export class ApiServer {
     this.dialer.close(reason);
   }
 
-  #route(credential: Credential): Route {
-    const identity = { credential };
-    const { origin } = this.dialer.url;
-    const pool = new Pool(origin, (signal) => this.dialer.dial(identity, ['http/1.1'], signal));
-    const sessions = new Sessions(
-      origin,
-      (signal) => this.dialer.dial(identity, ['h2', 'http/1.1'], signal),
-      (exchange) => pool.send(exchange),
-    );
-    return { identity, pool, sessions };
+  #routeOf(credential: Credential | undefined): Route {
+    return credential ? this.#node : this.#bare;
   }
 }
 

@@ -2,7 +2,7 @@ import type { Readable } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
 import Client from 'undici/lib/dispatcher/client.js';
 import type { ApiRequest } from '../kube/handler.ts';
-import { type Exchange, isLongRunning } from './exchange.ts';
+import type { Exchange } from './exchange.ts';
 
 /** A burst waits for whichever connection comes free first, since each handshake costs kilobytes. */
 const MAX_DIALS = 4;
@@ -13,8 +13,6 @@ const SPARE_MS = 5000;
 interface Connection {
   readonly socket: TLSSocket;
   readonly client: Client;
-  /** It has carried a lease renewal, and is kept clear of downloads for the next. */
-  renews: boolean;
   /** It has not been used since the last sweep. */
   spare: boolean;
 }
@@ -35,16 +33,13 @@ export class Pool {
   }
 
   send(exchange: Exchange): void {
-    const { request } = exchange.outgoing;
-    const lengthy = request.verb === 'list' || isLongRunning(request) || exchange.outgoing.upgrade !== undefined;
-    const at = lengthy ? this.#idle.findLastIndex((idle) => !idle.renews) : this.#idle.length - 1;
-    const connection = at < 0 ? undefined : this.#idle.splice(at, 1)[0];
+    const connection = this.#idle.pop();
     if (connection) {
       exchange.reused = true;
       this.#dispatch(connection, exchange);
       return;
     }
-    if (renewsLease(request)) this.#waiting.unshift(exchange);
+    if (renewsLease(exchange.outgoing.request)) this.#waiting.unshift(exchange);
     else this.#waiting.push(exchange);
     this.#grow();
   }
@@ -67,7 +62,7 @@ export class Pool {
     this.#dials.add(dial);
     try {
       const socket = await this.#dial(dial.signal);
-      const connection = { socket, client: clientOn(socket, this.#origin), renews: false, spare: false };
+      const connection = { socket, client: clientOn(socket, this.#origin), spare: false };
       socket.on('close', () => {
         this.#idle = this.#idle.filter((idle) => idle !== connection);
       });
@@ -83,7 +78,6 @@ export class Pool {
 
   #dispatch(connection: Connection, exchange: Exchange): void {
     const { request, path, headers, upgrade } = exchange.outgoing;
-    if (renewsLease(request) && !connection.renews) connection.renews = !this.#idle.some((idle) => idle.renews);
     connection.spare = false;
     if (connection.socket.timeout) connection.socket.setTimeout(0);
     exchange.onOver = (clean): void => {
@@ -109,9 +103,8 @@ export class Pool {
 
   /** Closes what a burst has left behind. */
   #sweep(): void {
-    const kept = this.#idle.findLast((idle) => idle.renews) ?? this.#idle.at(-1);
-    for (const idle of this.#idle) {
-      if (idle.spare && idle !== kept) idle.socket.destroy();
+    for (const idle of this.#idle.slice(0, -1)) {
+      if (idle.spare) idle.socket.destroy();
       idle.spare = true;
     }
     this.#idle = this.#idle.filter((idle) => !idle.socket.destroyed);

@@ -9,6 +9,9 @@ import { type Answer, isLongRunning } from './exchange.ts';
 import type { ServerLink } from './link.ts';
 import { isGatewayError } from './prober.ts';
 
+/** A client that leaves after this much silence has timed out, rather than changed its mind. */
+const IMPATIENT_MS = 2000;
+
 /** Gets each request to a server that is up, with its caller's credentials. */
 export class Sender {
   /** The bytes of answers' bodies, as they crossed the uplink. */
@@ -57,7 +60,8 @@ export class Sender {
         answer = await exchange.answer;
       } catch (error) {
         // A client that gave up on an old connection's silence must not get the next one like it.
-        if (exchange.reused && exchange.status === 0 && (!signal.aborted || exchange.silence > 2000)) server.dropIdle();
+        const stale = exchange.reused && exchange.status === 0 && (!signal.aborted || exchange.silence > IMPATIENT_MS);
+        if (stale) server.renew(credential);
         if (signal.aborted || !(error instanceof UnreachableError)) throw error;
         const again = retries > 0 && (!exchange.sent || isRead(request, upgrade));
         if (!again || !exchange.reused) await this.#check(server, again);

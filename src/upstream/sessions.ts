@@ -10,8 +10,6 @@ const SESSION_WINDOW = 8 << 20;
 /** The server sends each watch a bookmark a minute, so a session is asked only once those are overdue. */
 const OVERDUE_MS = 70_000;
 const PING_PATIENCE_MS = 10_000;
-/** Watches come back within moments of their timeout. */
-const UNUSED_MS = 60_000;
 
 /** One HTTP/2 connection. */
 class Session {
@@ -47,8 +45,11 @@ class Session {
   }
 
   send(exchange: Exchange): void {
-    const { path, headers } = exchange.outgoing;
-    const stream = this.#session.request({ ...headers, 'content-length': undefined, ':path': path });
+    const { request, path, headers } = exchange.outgoing;
+    const body = request.verb === 'watch' ? undefined : request.body;
+    const head = { ...headers, 'content-length': undefined, ':method': request.method, ':path': path };
+    const stream = this.#session.request(head, { endStream: body === undefined });
+    if (body) stream.end(body as Buffer);
     const flow: Flow = {
       pause: () => stream.pause(),
       resume: () => stream.resume(),
@@ -79,6 +80,12 @@ class Session {
     });
   }
 
+  /** Takes no more requests, and ends after those that it has. */
+  retire(reason: Error): void {
+    if (this.#streams === 0) this.destroy(reason);
+    else this.#session.close();
+  }
+
   destroy(reason: Error): void {
     this.#session.destroy(reason);
     this.#socket.destroy();
@@ -95,12 +102,14 @@ class Session {
     this.#quiet += PING_PATIENCE_MS / 2;
     this.#listen();
     const unanswered = this.#quiet - (this.#pingedAt ?? this.#quiet) >= PING_PATIENCE_MS;
-    if (unanswered || (this.#streams === 0 && this.#quiet >= UNUSED_MS)) this.destroy(new Error('no answer to a PING'));
+    // A session that is closing cannot be pinged.
+    const worthAsking = this.#streams > 0 && !this.#session.closed;
+    if (unanswered || (this.#quiet >= OVERDUE_MS && !worthAsking)) this.destroy(new Error('the connection is silent'));
     else if (this.#quiet >= OVERDUE_MS) this.verify();
   }
 }
 
-/** HTTP/2 connections of one identity to one server, for watches. Each is filled before the next is opened. */
+/** HTTP/2 connections of one identity to one server, for requests with a whole body or none. Each is filled before the next is opened. */
 export class Sessions {
   readonly #origin: string;
   readonly #dial: (signal: AbortSignal) => Promise<TLSSocket>;
@@ -148,11 +157,11 @@ export class Sessions {
     for (const session of this.#sessions) session.verify();
   }
 
-  /** Ends every watch. They resume on a connection that is known to work. */
-  drop(reason: Error): void {
+  /** Later requests get a new connection. Those under way are cut, or with `retire` left to finish. */
+  drop(reason: Error, how: 'destroy' | 'retire'): void {
     this.#declined = false;
     this.#opening?.abort(reason);
-    for (const session of this.#sessions) session.destroy(reason);
+    for (const session of this.#sessions) session[how](reason);
   }
 
   async #open(): Promise<void> {

@@ -160,7 +160,7 @@ test.concurrent('connections that a NAT has forgotten are replaced, and that is 
 });
 
 test.concurrent('a read moves on from a server that fails it; a write does so only if it never left', async () => {
-  const dying = await startImpostor((request) => request.socket.destroy());
+  const dying = await startImpostor((request) => (request.stream?.session ?? request.socket).destroy());
   const hub = connect([dying.url, cluster.url], { lbMode: 'priority' });
   expect((await hub.ask('/version')).status).toBe(200);
   await expect(hub.whoAmI()).rejects.toMatchObject({ name: 'UnreachableError', sent: true });

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { Readable } from 'node:stream';
+import { text } from 'node:stream/consumers';
 import { gunzipSync } from 'node:zlib';
 import { beforeAll, expect, test } from '@jest/globals';
 import { readBody } from '../../../src/kube/body.ts';
@@ -82,8 +83,8 @@ test.concurrent('a read cut before any of it was passed on is asked again unseen
 test.concurrent("a streamed body arrives, and its own failure is not the link's", async () => {
   const { ask, link } = connect([cluster.url]);
   const options = { method: 'POST', headers: { 'content-type': 'application/json' } };
-  const text = JSON.stringify(configMap({ name: 'streamed' }));
-  const parts = [text.slice(0, 20), text.slice(20)].map((part) => Buffer.from(part));
+  const json = JSON.stringify(configMap({ name: 'streamed' }));
+  const parts = [json.slice(0, 20), json.slice(20)].map((part) => Buffer.from(part));
   expect((await ask(`${maps}?dryRun=All`, { ...options, body: Readable.from(parts) })).status).toBe(201);
   const tooLarge = new StatusError(413, 'RequestEntityTooLarge', 'too large');
   const failing = Readable.from(parts).map((part) => (part === parts[0] ? part : Promise.reject(tooLarge)));
@@ -168,6 +169,16 @@ test.concurrent('a watch whose stream is reset throws, and one behind an HTTP/1.
   const old = await startImpostor((request, response) => response.end(`${request.httpVersion} ${request.url}`), {
     ALPNCallback: () => 'http/1.1',
   });
-  const { text } = await connect([`${old.url}/k8s/clusters/c1/`]).ask('/api/v1/pods?watch=1');
-  expect(text).toBe('1.1 /k8s/clusters/c1/api/v1/pods?watch=1');
+  const answer = await connect([`${old.url}/k8s/clusters/c1/`]).ask('/api/v1/pods?watch=1');
+  expect(answer.text).toBe('1.1 /k8s/clusters/c1/api/v1/pods?watch=1');
+});
+
+test.concurrent("the node's writes go over HTTP/2, and a flood of them over HTTP/1.1", async () => {
+  const { url } = await startImpostor(async (request, response) =>
+    response.end(`${request.httpVersion} ${await text(request)}`),
+  );
+  const { ask } = connect([url]);
+  const write = async () => (await ask('/api/v1/nodes', { method: 'POST', json: 7 })).text;
+  expect(await write()).toBe('2.0 7');
+  expect(new Set(await Promise.all(times(250, write)))).toEqual(new Set(['2.0 7', '1.1 7']));
 });
