@@ -8,6 +8,7 @@ import type { Log } from '../../telemetry.ts';
 import type { Settings } from './index.ts';
 import { settingsTable } from './index.ts';
 import { flagOf, type Table } from './kinds.ts';
+import { podAddress } from './server.ts';
 
 const ANY_ADDRESS = ['0.0.0.0', '::'];
 
@@ -34,8 +35,9 @@ export function ignoredSettings(settings: Readonly<Record<string, unknown>>): { 
 }
 
 export function addressesOf(settings: Settings): Pick<HubOptions, 'address' | 'secureAddresses'> {
-  const { enableDummyIf, dummyIfIp, dummyIfName, bindProxyAddress } = settings;
-  const [flag, address] = enableDummyIf ? ['--dummy-if-ip', dummyIfIp] : ['--bind-proxy-address', bindProxyAddress];
+  const { enableDummyIf, dummyIfName, bindProxyAddress } = settings;
+  const address = podAddress(settings);
+  const flag = enableDummyIf ? '--dummy-if-ip' : '--bind-proxy-address';
   if (ANY_ADDRESS.includes(address))
     throw new SettingError(`${flag}: pods cannot be sent to ${address}; name one address`);
   if (enableDummyIf && !/^\w[\w.-]{0,14}$/.test(dummyIfName)) {

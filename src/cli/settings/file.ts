@@ -64,7 +64,7 @@ function load(file: string): { source: string; events: Event[]; typed: Mapping; 
     return { source, events, typed: (typed ?? {}) as Mapping, texts: texts as Mapping };
   } catch (error) {
     if (error instanceof YAMLException)
-      throw new SettingError(`${file}:${(error.mark?.line ?? 0) + 1}: ${error.reason}`);
+      throw new SettingError(`${file}:${(error.mark?.line ?? 0) + 1}: this is not valid YAML: ${error.reason}`);
     throw new SettingError(`--config ${file}: ${(error as Error).message}`);
   }
 }

@@ -1,4 +1,4 @@
-import { address, choice, integer, list, path, port, text, toggle } from './kinds.ts';
+import { address, choice, integer, list, path, port, text, toggle, type Values } from './kinds.ts';
 
 export const hubSettings = {
   nodeName: text("This node's name. Without it, the NAME of system:node:NAME in the node's certificate."),
@@ -31,3 +31,8 @@ export const serverSettings = {
   tlsCertFile: path('Serve this certificate to pods instead. The cluster CA must have signed it.'),
   tlsPrivateKeyFile: path('Its key, unless the certificate file holds that too.'),
 };
+
+/** The hub's address for pods. */
+export function podAddress(settings: Values<typeof serverSettings>): string {
+  return settings.enableDummyIf ? settings.dummyIfIp : settings.bindProxyAddress;
+}

@@ -132,7 +132,7 @@ function agentTable({ link: { received }, traffic: { agents, served } }: HubStat
       mostly,
     ];
   });
-  return table(['AGENT', 'REQUESTS', 'LAST', 'UPLINK', 'SERVED', 'MOSTLY'], rows);
+  return table(['AGENT', 'REQUESTS', 'LAST', 'UPLINK', 'SERVED', 'MOSTLY (UPLINK / SERVED)'], rows);
 }
 
 function missTable({ cache }: HubStatus, now: number): string {
