@@ -9,6 +9,7 @@ import { planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import { anyObject } from './protobuf/kinds/meta.ts';
 import { patchMessage } from './protobuf/patch.ts';
+import { keepShape } from './shapes.ts';
 
 export interface TypeMeta {
   readonly apiVersion: string;
@@ -197,3 +198,5 @@ function protobufMeta(bytes: Buffer): Meta {
   }
   return meta;
 }
+
+keepShape(new RawObject('json', Buffer.alloc(0)));

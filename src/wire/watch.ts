@@ -5,6 +5,7 @@ import { fields } from './fields.ts';
 import type { Plain } from './plain.ts';
 import { FieldWriter } from './protobuf/writer.ts';
 import { RawObject, type TypeMeta } from './raw-object.ts';
+import { keepShape } from './shapes.ts';
 
 export const EVENT_TYPES = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK', 'ERROR'] as const;
 export type EventType = (typeof EVENT_TYPES)[number];
@@ -91,3 +92,5 @@ function protobufFrame({ type, object }: WatchEvent): Buffer {
   written.writeUInt32BE(written.length - NO_LENGTH.length);
   return written;
 }
+
+keepShape(new WatchEvent('ADDED', new RawObject('json', Buffer.alloc(0))));

@@ -11,10 +11,11 @@ import { readBody } from '../../src/kube/body.ts';
 import { ownRequest } from '../../src/kube/own-request.ts';
 import { contentTypeOf, type Encoding } from '../../src/wire/encoding.ts';
 import { injectedEnv, pod, publicName, startCluster, times } from '../support/index.ts';
-import { figure, measure, median, spread, table, target } from './measure.ts';
+import { cpuMs, figure, median, spread, table, target } from './measure.ts';
 
 const PODS = 2000;
-const ROUNDS = 15;
+const ROUNDS = 7;
+const TURN_MS = 1000;
 const CHUNK = 64 << 10;
 const hub = { host: '169.254.2.1', port: 10268, nodeName: 'bench' };
 
@@ -85,12 +86,12 @@ const collect = runInNewContext('gc');
 const rates = Object.keys(methods).map((): number[] => []);
 for (let round = 0; round < ROUNDS; round++) {
   for (const [i, method] of Object.values(methods).entries()) {
-    // Several passes, so that each method pays for collecting its own garbage, and nobody else's.
+    // Turns of equal length, in which each method pays for collecting its own garbage and nobody else's.
     collect();
-    const { cpu } = await measure(async () => {
-      for (let pass = 0; pass < 4; pass++) await drain(await method());
-    });
-    rates[i].push((4 * PODS * 1000) / cpu);
+    const start = cpuMs();
+    let passes = 0;
+    for (; cpuMs() - start < TURN_MS; passes++) await drain(await method());
+    rates[i].push((passes * PODS * 1000) / (cpuMs() - start));
   }
 }
 console.log(

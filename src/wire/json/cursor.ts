@@ -1,4 +1,5 @@
 import { malformed } from '../malformed.ts';
+import { keepShape } from '../shapes.ts';
 
 export const QUOTE = 0x22;
 export const COMMA = 0x2c;
@@ -132,3 +133,5 @@ function skipValue(bytes: Buffer, start: number): number {
   }
   throw malformed('it ends early');
 }
+
+keepShape(new JsonCursor(Buffer.alloc(0)));

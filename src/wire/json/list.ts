@@ -3,6 +3,7 @@ import { itemType, type ListHead, type ListSplitter, type ListWriter, listHead }
 import { malformed } from '../malformed.ts';
 import { isPlain, type Plain } from '../plain.ts';
 import { METADATA_ONLY, RawObject, type TypeMeta } from '../raw-object.ts';
+import { keepShape } from '../shapes.ts';
 import { COMMA, JsonCursor, OPEN_ARRAY, OPEN_OBJECT } from './cursor.ts';
 import { JsonScanner } from './scanner.ts';
 
@@ -163,3 +164,5 @@ function typeOf({ apiVersion, kind }: Plain): TypeMeta | undefined {
 function isEmptyArray(value: unknown): boolean {
   return Array.isArray(value) && value.length === 0;
 }
+
+keepShape(new JsonListSplitter());

@@ -1,4 +1,5 @@
 import { malformed } from '../malformed.ts';
+import { keepShape } from '../shapes.ts';
 
 export const VARINT = 0;
 export const DELIMITED = 2;
@@ -115,3 +116,5 @@ export class FieldCursor {
     return -1;
   }
 }
+
+keepShape(new FieldCursor(Buffer.alloc(0)));

@@ -3,6 +3,7 @@ import { itemType, type ListHead, type ListSplitter, type ListWriter, listHead }
 import { checkSize, MAX_HELD_BYTES, malformed } from '../malformed.ts';
 import type { Plain } from '../plain.ts';
 import { RawObject, type TypeMeta } from '../raw-object.ts';
+import { keepShape } from '../shapes.ts';
 import { checkMessage } from './check.ts';
 import { DELIMITED, FieldCursor } from './cursor.ts';
 import { CONTENT_FIELD, checkMagic, ENVELOPE_END, envelopeStart, MAGIC, readType, TYPE_FIELD } from './envelope.ts';
@@ -141,3 +142,5 @@ function frameItems(items: readonly Buffer[]): Buffer {
   for (const item of items) out.bytes(ITEM_FIELD, item);
   return out.written;
 }
+
+keepShape(new ProtobufListSplitter());

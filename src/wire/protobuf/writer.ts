@@ -1,3 +1,4 @@
+import { keepShape } from '../shapes.ts';
 import { DELIMITED, VARINT } from './cursor.ts';
 
 /** The most that a tag and a number take together. */
@@ -90,3 +91,5 @@ export function varintSize(value: number): number {
   for (let bound = 128; value >= bound; bound *= 128) size++;
   return size;
 }
+
+keepShape(new FieldWriter(0));
