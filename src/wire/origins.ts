@@ -13,6 +13,7 @@ export function origins(before: readonly unknown[], after: readonly unknown[]): 
 
 /** The usual cases, at little cost: some elements were dropped, or one was changed in place. */
 function inOrder(before: readonly unknown[], after: readonly unknown[]): number[] | undefined {
+  if (before.length === 0) return after.map(() => -1);
   if (before.length === after.length) {
     const changed = after.filter((element, i) => element !== before[i]);
     return changed.length <= 1 ? after.map((_, i) => i) : undefined;

@@ -10,6 +10,7 @@ import { qualifiedName } from '../../kube/request.ts';
 import type { Plain } from '../../wire/plain.ts';
 import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
 import type { Settings } from '../settings/index.ts';
+import { podAddress } from '../settings/server.ts';
 import { fromJson, toJson } from './json.ts';
 
 export interface Verdict {
@@ -43,7 +44,7 @@ export class Trial {
 
   static async open(settings: Settings, agent: string, resource?: string): Promise<Trial> {
     const hub: Hub = {
-      host: settings.enableDummyIf ? settings.dummyIfIp : settings.bindProxyAddress,
+      host: podAddress(settings),
       port: settings.proxySecurePort,
       get nodeName(): string {
         if (settings.nodeName) return settings.nodeName;
