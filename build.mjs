@@ -20,35 +20,77 @@ import { parseArgs } from 'node:util';
 
 const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
 const { name, version, dependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
-const entries = {
-  outpost: 'src/cli/outpost.ts',
-  filter: 'src/filtering/api.ts',
-  'store-worker': 'src/cache/store/worker.ts',
-  'pki-maker': 'src/node/pki/maker.ts',
-};
+const FILTER_API = 'src/filtering/api.ts';
 
 if (wanted.package) mendGlobalGitInstall();
 const { build } = await import('esbuild');
 rmSync('dist', { recursive: true, force: true });
-const { metafile } = await build({
-  entryPoints: entries,
-  outdir: 'dist',
-  bundle: true,
-  splitting: true,
-  external: Object.keys(dependencies),
-  // The CommonJS libraries in the bundle require Node's own modules.
-  banner: { js: "import{createRequire as requireFrom}from'node:module';const require=requireFrom(import.meta.url);" },
-  format: 'esm',
-  platform: 'node',
-  target: 'node20',
-  metafile: true,
-  logLevel: 'warning',
-});
+const builds = await Promise.all([
+  bundle(
+    {
+      outpost: 'src/cli/launch/main.ts',
+      precompile: 'src/cli/launch/precompile.ts',
+      filter: FILTER_API,
+    },
+    { format: 'esm' },
+  ),
+  bundle(
+    { 'pki-maker': 'src/node/pki/maker.ts' },
+    {
+      format: 'esm',
+      // Its CommonJS libraries require Node's own modules.
+      banner: {
+        js: "import{createRequire as requireFrom}from'node:module';const require=requireFrom(import.meta.url);",
+      },
+    },
+  ),
+  // A thread starts sooner without the loader of ES modules.
+  bundle(
+    { 'store-worker': 'src/cache/store/worker.ts', 'import-module': 'src/filtering/import-module.ts' },
+    { format: 'cjs', outExtension: { '.js': '.cjs' } },
+  ),
+  // In the form that src/cli/launch/script.ts runs.
+  bundle(
+    { program: 'src/cli/outpost.ts' },
+    {
+      format: 'cjs',
+      banner: { js: '(function(require,importMetaUrl){"use strict";' },
+      footer: { js: '})' },
+      define: { 'import.meta.url': 'importMetaUrl' },
+      supported: { 'dynamic-import': false },
+      plugins: [builtApart(/\/import-module\.ts$/, './import-module.cjs')],
+    },
+  ),
+]);
+// V8 holds the source for as long as the hub runs, and at twice the size if one character of it is not Latin-1.
+const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
+writeFileSync('dist/program.js', readFileSync('dist/program.js', 'utf8').replace(/[\u0080-\uffff]/g, escaped));
+execFileSync(process.execPath, ['dist/precompile.js'], { env: {} });
 if (wanted.package || wanted.tarball) {
   writeFilterTypes();
   writeLicences();
 }
 if (wanted.tarball) await writeTarball();
+
+function bundle(entryPoints, options) {
+  return build({
+    entryPoints,
+    outdir: 'dist',
+    bundle: true,
+    external: Object.keys(dependencies),
+    platform: 'node',
+    target: 'node20',
+    minify: true,
+    legalComments: 'none',
+    metafile: true,
+    logLevel: 'warning',
+    ...options,
+  });
+}
+
+function builtApart(filter, path) {
+  return { name: path, setup: (bundler) => bundler.onResolve({ filter }, () => ({ path, external: true })) };
+}
 
 /**
  * Under `npm install --global GIT_URL`, the install that should fetch the build tools into npm's temporary clone is
@@ -69,12 +111,13 @@ function mendGlobalGitInstall() {
 
 function writeFilterTypes() {
   const flags = ['--ignoreConfig', '--declaration', '--emitDeclarationOnly', '--outDir', 'dist'];
-  execFileSync('node_modules/.bin/tsc', [...flags, entries.filter], { stdio: 'inherit' });
+  execFileSync('node_modules/.bin/tsc', [...flags, FILTER_API], { stdio: 'inherit' });
   renameSync('dist/api.d.ts', 'dist/filter.d.ts');
 }
 
 function writeLicences() {
-  const dirs = Object.keys(metafile.inputs).flatMap((file) => /^.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(file) ?? []);
+  const inputs = builds.flatMap(({ metafile }) => Object.keys(metafile.inputs));
+  const dirs = inputs.flatMap((file) => /^.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(file) ?? []);
   const notices = [...new Set(dirs)].sort().map((dir) => {
     const library = JSON.parse(readFileSync(join(dir, 'package.json'), 'utf8'));
     const files = readdirSync(dir).filter((file) => /^(licen[cs]e|notice)/i.test(file));

@@ -1,4 +1,3 @@
-#!/usr/bin/env node
 import { Command, CommanderError } from 'commander';
 import { SettingError } from '../kube/setting-error.ts';
 import { VERSION } from '../version.ts';
@@ -46,4 +45,4 @@ function complain(message: string): void {
   process.stderr.write(`outpost: ${message.trim().replace(/\s*\n\s*/g, ' ')}\n`);
 }
 
-await run(process.argv.slice(2));
+void run(process.argv.slice(2));

@@ -12,6 +12,7 @@ import {
   RESOURCE_SPELLING,
   SHARED_CHECKS,
 } from './declaration.ts';
+import { importModule } from './import-module.ts';
 import { NO_INPUTS } from './inputs.ts';
 import type { Addition } from './selection.ts';
 
@@ -46,7 +47,7 @@ async function loadModule(path: string): Promise<Addition[]> {
   const origin = `--filter-module ${path}`;
   try {
     const source = await readFile(path, 'utf8');
-    const exported = new Set<unknown>(Object.values(await import(pathToFileURL(path).href)));
+    const exported = new Set<unknown>(Object.values(await importModule(pathToFileURL(path).href)));
     const filters = [...exported].filter((value): value is Filter => value instanceof Object && 'rewrite' in value);
     if (filters.length === 0) throw new Error('it exports no filter; write export default defineFilter({ ... })');
     return filters.map((filter) => {

@@ -5,6 +5,7 @@ import { createRequire } from 'node:module';
 import { join } from 'node:path';
 import { VERSION } from '../../version.ts';
 import { PACKAGE_DIR } from './layout.ts';
+import { output } from './systemd.ts';
 
 const LAUNCHER = `#!/bin/sh
 bin=$(dirname "$(readlink -f "$0")")
@@ -15,7 +16,7 @@ exec "$bin/node" "$bin/../dist/outpost.js" "$@"
 export function releaseName(): string {
   const hash = createHash('sha256').update(process.version);
   const dist = join(PACKAGE_DIR, 'dist');
-  const scripts = readdirSync(dist).filter((name) => name.endsWith('.js'));
+  const scripts = readdirSync(dist).filter((name) => name.endsWith('js'));
   for (const name of scripts.sort()) hash.update(readFileSync(join(dist, name)));
   return `${VERSION}-${hash.digest('hex').slice(0, 8)}`;
 }
@@ -27,6 +28,7 @@ export async function copyProgram(dir: string, node: 'copy' | 'link'): Promise<v
   await mkdir(join(dir, 'bin'));
   await (node === 'copy' ? copy : symlink)(process.execPath, join(dir, 'bin/node'));
   await writeFile(join(dir, 'bin/outpost'), LAUNCHER, { mode: 0o755 });
+  await output(join(dir, 'bin/node'), join(dir, 'dist/precompile.js'));
 }
 
 async function copyDependencies(packageDir: string, modulesDir: string): Promise<void> {
