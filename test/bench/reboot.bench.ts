@@ -17,6 +17,7 @@ for (let round = 1; round <= rounds; round++) {
   for (const mode of ['online', 'offline'] as const) {
     await rig.restoreLink();
     await shop.untilClusterAgrees();
+    await shop.untilOnDisk();
     // The link goes while the power is off, so the hub has had no warning.
     await rig.powerOff();
     if (mode === 'offline') await rig.cutLink();

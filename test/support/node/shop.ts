@@ -1,6 +1,7 @@
 import { deepEqual, equal } from 'node:assert';
 import { eventually } from '../eventually.ts';
 import { configMap, secret, service } from '../fixtures.ts';
+import { outpostCommand } from '../hub.ts';
 import { deployKubeProxy } from './kube-proxy.ts';
 import { type Rig, type RigOptions, startRig } from './rig.ts';
 
@@ -65,6 +66,13 @@ export class Shop {
     }
     const address = await this.addressOf(stock);
     await eventually(async () => deepEqual(await this.stockEndpoints(), [{ address, ready: true }]));
+  }
+
+  /** The hub writes up to a second behind. This waits until the Service's endpoint, the last to change, is on disk. */
+  async untilOnDisk() {
+    const address = await this.addressOf(this.pods.stock);
+    const cached = [...outpostCommand, 'cache', 'get', 'endpointslices', '--output=json'];
+    await eventually(async () => (await this.rig.run(cached)).includes(`"${address}"`));
   }
 
   /** A GET of the API by the till, with its own token. */
