@@ -10,7 +10,7 @@ node_modules: package-lock.json
 	@touch $@
 
 lint: node_modules
-	npx biome ci --error-on-warnings
+	npx biome check --error-on-warnings
 	npx tsc
 
 # ONLY is a pattern for the test files' paths.
