@@ -59,7 +59,7 @@ test('the hub makes its address for pods, keeps the plain port off it, and follo
   ]);
 
   await hub.stop();
-  await startHub({ 'dummy-if-ip': 'fd00::2:1', 'bind-address': '::1' });
+  await startHub({ 'bind-address': '::1' });
   expect(await asPod('[fd00::2:1]')).toBe('503');
   expect(await sh(`${outpostCommand.join(' ')} status --bind-address=::1`)).toContain('https://[fd00::2:1]:10268');
 });

@@ -8,7 +8,7 @@ import { createUpstream } from '../../upstream/upstream.ts';
 import { createLog } from '../log.ts';
 import { addSettings } from '../settings/flags.ts';
 import { address, integer, listOf, path, port, toggle, type Values } from '../settings/kinds.ts';
-import { serverSettings } from '../settings/server.ts';
+import { HUB_IPV4, serverSettings } from '../settings/server.ts';
 
 const controllerSettings = {
   kubeconfig: path("The API server and the credentials. Without it, the pod's own service account."),
@@ -18,11 +18,7 @@ const controllerSettings = {
     'Approve the CSRs of hubs with --serving-cert=cluster. Each such certificate is valid for kubernetes.default in the whole cluster.',
     false,
   ),
-  hubAddresses: listOf(
-    address,
-    'The addresses that a hub may have in its certificate.',
-    serverSettings.dummyIfIp.fallback,
-  ),
+  hubAddresses: listOf(address, 'The addresses that a hub may have in its certificate.', HUB_IPV4),
   v: integer(0)('Verbosity. From 4 up, the log has debug lines.', 0),
 };
 

@@ -5,8 +5,7 @@ import { SettingError } from '../../kube/setting-error.ts';
 import { openCredentials } from '../../node/credentials/credentials.ts';
 import { readGivenPair } from '../../node/pki/serving.ts';
 import type { Log } from '../../telemetry.ts';
-import type { Settings } from './index.ts';
-import { settingsTable } from './index.ts';
+import { type Settings, settingsTable } from './index.ts';
 import { flagOf, type Table } from './kinds.ts';
 import { podAddress } from './server.ts';
 

@@ -1,5 +1,8 @@
 import { address, choice, integer, list, path, port, text, toggle, type Values } from './kinds.ts';
 
+export const HUB_IPV4 = '169.254.2.1';
+const HUB_IPV6 = 'fd00::2:1';
+
 export const hubSettings = {
   nodeName: text("This node's name. Without it, the NAME of system:node:NAME in the node's certificate."),
   rootDir: path('Directory for all state: pki/ and cache/.', '/var/lib/outpost'),
@@ -17,7 +20,7 @@ export const serverSettings = {
   servePort: port('Admin port: /v1/healthz, /v1/readyz, /v1/status and /metrics.', 10267),
   bindAddress: address('Address of the admin port.', '127.0.0.1'),
   enableDummyIf: toggle('Give pods a network interface of its own to reach the hub on.', true),
-  dummyIfIp: address("The hub's address on that interface. For IPv6, use fd00::2:1.", '169.254.2.1'),
+  dummyIfIp: address(`The hub's address on that interface: ${HUB_IPV4}, or ${HUB_IPV6} if --bind-address is IPv6.`),
   dummyIfName: text('Name of that interface.', 'hub-dummy0'),
   bindProxyAddress: address("The hub's address for pods when the interface is off.", '127.0.0.1'),
   trustedExecutables: list(
@@ -34,5 +37,6 @@ export const serverSettings = {
 
 /** The hub's address for pods. */
 export function podAddress(settings: Values<typeof serverSettings>): string {
-  return settings.enableDummyIf ? settings.dummyIfIp : settings.bindProxyAddress;
+  if (!settings.enableDummyIf) return settings.bindProxyAddress;
+  return settings.dummyIfIp ?? (settings.bindAddress.includes(':') ? HUB_IPV6 : HUB_IPV4);
 }

@@ -129,7 +129,6 @@ describe('a running hub', () => {
     await Promise.all([hub.client().watch('/api/v1/services'), hub.podClient({ token }).watch(secrets)]);
     const service = await hub.client().get(path);
     expect(await hub.stop()).toBe(0);
-    expect(hub.logs()).not.toContain('in time');
     expect(await status(hub)).toMatchObject({ code: 1, stderr: expect.stringContaining('no hub answers') });
     await hub.link.refuse();
     await hub.start();

@@ -10,19 +10,18 @@ const script = `
   const young = () => getHeapSpaceStatistics().find((space) => space.space_name === 'new_space').space_size;
   if (process.argv[1] === 'small') keepHeapSmall();
   await once(new Worker('', { eval: true, execArgv: [] }), 'exit');
-  const before = young();
   let peak = 0;
   for (let i = 0, kept = []; i < 2e6; i++) {
     kept[i % 2e5] = { i };
     if (i % 1e4 === 0) peak = Math.max(peak, young());
   }
-  console.log(peak / before);`;
+  console.log(peak / 2 ** 20);`;
 
 test('the young generation stops growing, also after a thread has started', async () => {
-  const growth = async (mode: string) =>
+  const peakMb = async (mode: string) =>
     Number(
       await run([process.execPath, '--import=tsx', '--input-type=module', '-e', script, mode], { cwd: projectRoot }),
     );
-  expect(await growth('default')).toBeGreaterThan(1.5);
-  expect(await growth('small')).toBeLessThanOrEqual(1.1);
+  expect(await peakMb('default')).toBeGreaterThan(24);
+  expect(await peakMb('small')).toBeLessThan(12);
 });
