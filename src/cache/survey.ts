@@ -1,5 +1,6 @@
 import type { Node, Pod } from 'kubernetes-types/core/v1.d.ts';
 import { ownRequest } from '../kube/own-request.ts';
+import type { Survey } from '../kube/survey.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { frameList } from '../wire/framing.ts';
@@ -10,14 +11,6 @@ import { KUBELET } from './upkeep/node-pods.ts';
 import { type Cached, withNeedsBehind } from './upkeep/pod-needs.ts';
 import { requestFor } from './upkeep/refresher.ts';
 import { podsWithTokens } from './writes/tokens.ts';
-
-/** What the cache would give a kubelet that started offline now. A list that it would refuse is undefined. */
-export interface Survey {
-  readonly node: Node | undefined;
-  readonly hasServices: boolean;
-  /** `uncached` names what the pod needs and would not get: `secrets/tls`, `a token`. */
-  readonly pods: readonly { readonly pod: Pod; readonly uncached: readonly string[] }[] | undefined;
-}
 
 const nodeFields = fields<Node>(['metadata.labels', 'metadata.annotations']);
 const podFields = fields<Pod>([

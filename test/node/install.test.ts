@@ -209,6 +209,8 @@ test("doctor finds an image that is not on the node, and a change to kubelet's u
 
 test('an upgrade checks the settings first, and goes back to the release before it if the hub does not start', async () => {
   const upgrade = laterRelease('8.0.0');
+  const retagging = await upgrade('install', '--dry-run', '--config=/run/retag.yaml');
+  expect(retagging.stdout).toContain('would restart these containers:\n  default/till (main)\n');
   const [settings, hub, { version }] = [await rig.read(settingsFile), await pidOf('outpost'), await hubStatus()];
   await rig.write(settingsFile, `${settings}enabled-resource-filters: [nonsense]\n`);
   expect(await upgrade('install')).toMatchObject({ code: 2, stdout: '' });

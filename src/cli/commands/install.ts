@@ -1,4 +1,4 @@
-import { readFileSync } from 'node:fs';
+import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import type { Command } from 'commander';
 import { SettingError } from '../../kube/setting-error.ts';
@@ -6,14 +6,16 @@ import { openCredentials } from '../../node/credentials/credentials.ts';
 import { readIfPresent } from '../../node/install/changes.ts';
 import { install } from '../../node/install/install.ts';
 import { findKubelet, type Kubelet } from '../../node/install/kubelet.ts';
-import { PACKAGE_DIR, SETTINGS_FILE } from '../../node/install/layout.ts';
+import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../node/install/layout.ts';
+import type { Pods } from '../../node/install/pods.ts';
+import { PACKAGE_DIR } from '../../node/install/program.ts';
 import { withSettings } from '../../node/install/settings-file.ts';
 import { namesEndpoint } from '../../node/install/site.ts';
 import { SILENT } from '../../telemetry.ts';
 import { addChanges } from '../operator/changing.ts';
 import { withSite } from '../operator/site.ts';
 import { readSettingsFile } from '../settings/file.ts';
-import { addSettings } from '../settings/flags.ts';
+import { addSettings, resolveSettings } from '../settings/flags.ts';
 import { type Settings, settingsTable } from '../settings/index.ts';
 import { flagOf, type Table } from '../settings/kinds.ts';
 
@@ -43,9 +45,15 @@ export function define(command: Command): void {
     });
     await withSite(settings, async (site) => {
       await site.connect();
-      await install({ site, kubelet, changes, restartPods, settings: withSettings(text, Object.fromEntries(values)) });
+      const edited = withSettings(text, Object.fromEntries(values));
+      await install({ site, kubelet, changes, restartPods, settings: edited, podsAsInstalled });
     });
   });
+}
+
+async function podsAsInstalled(): Promise<Pods> {
+  const file = [PROVEN_SETTINGS_FILE, SETTINGS_FILE].find(existsSync);
+  return withSite(await resolveSettings(settingsTable, {}, file), async (site) => (await site.filtered()).pods());
 }
 
 /** The settings that kubelet's own supply, where the operator has not. */

@@ -20,7 +20,8 @@ export function addChanges(command: Command): () => Promise<Changes> {
       throw new Error('another install or uninstall is running');
     });
     const interruption = new AbortController();
-    for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => interruption.abort());
+    for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP'])
+      process.on(signal, () => interruption.abort(new Error('interrupted')));
     // A rollback has to outlive the terminal that it reports to.
     for (const stream of [process.stdout, process.stderr]) stream.on('error', () => {});
     return new Changes({ dryRun, timeout, signal: interruption.signal, print: (line) => console.log(line) });

@@ -1,7 +1,8 @@
 import { setMaxListeners } from 'node:events';
 import { inspectCache } from '../../cache/inspect.ts';
-import { type Survey, surveyCache } from '../../cache/survey.ts';
+import { surveyCache } from '../../cache/survey.ts';
 import type { HubStatus } from '../../hub.ts';
+import type { Survey } from '../../kube/survey.ts';
 import { checkEviction } from '../../node/doctor/eviction.ts';
 import { type Finding, fail, orOk, warn } from '../../node/doctor/finding.ts';
 import { checkAddresses, checkDisk, checkKubelet, checkPorts, checkService } from '../../node/doctor/host.ts';

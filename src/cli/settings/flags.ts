@@ -1,10 +1,8 @@
 import { existsSync } from 'node:fs';
 import { type Command, Option } from 'commander';
 import { SettingError } from '../../kube/setting-error.ts';
+import { SETTINGS_FILE } from '../../node/install/layout.ts';
 import { flagOf, type Setting, SWITCH, type Table, type Values } from './kinds.ts';
-
-/** Where `outpost install` writes the settings. */
-export const INSTALLED_SETTINGS = '/etc/outpost/outpost.yaml';
 
 export interface FlagOptions<T extends Table> {
   /** The flags that `--help` shows; all, unless given. The others are still accepted. */
@@ -21,7 +19,7 @@ export function addSettings<T extends Table>(
   table: T,
   options: FlagOptions<T> = {},
 ): () => Promise<Values<T>> {
-  const fallback = options.installed ? ` (default: ${INSTALLED_SETTINGS}, if it exists)` : '';
+  const fallback = options.installed ? ` (default: ${SETTINGS_FILE}, if it exists)` : '';
   command.option('--config <path>', `YAML file with any of the flags as keys. A flag wins over it.${fallback}`);
   for (const [key, setting] of Object.entries(table)) {
     if (setting.read) continue;
@@ -31,7 +29,7 @@ export function addSettings<T extends Table>(
   }
   return () => {
     const { config, ...flags } = command.opts();
-    const installed = options.installed && existsSync(INSTALLED_SETTINGS) ? INSTALLED_SETTINGS : undefined;
+    const installed = options.installed && existsSync(SETTINGS_FILE) ? SETTINGS_FILE : undefined;
     return resolveSettings(table, flags, config ?? installed);
   };
 }

@@ -1,9 +1,10 @@
 import type { Handler, Link } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
+import type { Survey } from '../../kube/survey.ts';
 import type { Log } from '../../telemetry.ts';
 import { VERSION } from '../../version.ts';
 import { runningKubelet } from '../install/kubelet.ts';
-import { judgeReboot, needingRemoteDns, type Survey, type Verdict } from './reboot.ts';
+import { judgeReboot, needingRemoteDns, type Verdict } from './reboot.ts';
 
 export const VERDICT_ANNOTATION = 'outpost/verdict';
 /** kubelet has listed what it needs by then. */

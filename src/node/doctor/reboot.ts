@@ -1,16 +1,9 @@
-import type { Node, Pod } from 'kubernetes-types/core/v1.d.ts';
-import { keyOf } from '../../kube/objects.ts';
+import { keyOf, type Pod } from '../../kube/objects.ts';
+import type { Survey } from '../../kube/survey.ts';
 import type { Kubelet } from '../install/kubelet.ts';
 import { containersOf } from '../install/pods.ts';
 import { Runtime } from '../install/runtime.ts';
 import { type Finding, fail, ok, someOf, warn } from './finding.ts';
-
-/** What the cache would give a kubelet that started offline now. */
-export interface Survey {
-  readonly node: Node | undefined;
-  readonly hasServices: boolean;
-  readonly pods: readonly { readonly pod: Pod; readonly uncached: readonly string[] }[] | undefined;
-}
 
 export interface Obstacle {
   readonly reason: 'uncached' | 'pull-always' | 'image-missing' | 'network-plugin';

@@ -9,11 +9,11 @@ import {
   HUB_KUBECONFIG,
   HUB_UNIT,
   HUB_UNIT_FILE,
-  PACKAGE_DIR,
   PROVEN_SETTINGS_FILE,
   SETTINGS_FILE,
 } from './layout.ts';
-import { describeContainers, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
+import { describeContainers, type Pods, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
+import { PACKAGE_DIR } from './program.ts';
 import { placeRelease, removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
 import { summaryOf } from './settings-file.ts';
@@ -28,6 +28,8 @@ export interface InstallOptions {
   /** The text of the settings file. */
   readonly settings: string;
   readonly restartPods: boolean;
+  /** As the filters of the last install show them to kubelet. */
+  podsAsInstalled(): Promise<Pods>;
 }
 
 /**
@@ -141,14 +143,13 @@ async function awaitLeaseRenewal(site: Site, changes: Changes): Promise<void> {
   await changes.waitUntil("kubelet's lease renewal passes through the hub", async () => (await renewals()) > before);
 }
 
-async function movePods(
-  { site, kubelet, changes, restartPods: restart }: InstallOptions,
-  upgrade: boolean,
-): Promise<void> {
+async function movePods(options: InstallOptions, upgrade: boolean): Promise<void> {
+  const { site, kubelet, changes, restartPods: restart } = options;
   const runtime = new Runtime(kubelet.runtimeEndpoint);
   const [running, view] = await Promise.all([runtime.running(), site.filtered()]);
   if (changes.dryRun) {
-    const replaced = await replacedByKubelet(running, upgrade ? view : await site.direct(), view);
+    const before = await (upgrade ? options.podsAsInstalled() : (await site.direct()).pods());
+    const replaced = await replacedByKubelet(running, before, view);
     changes.say(`kubelet itself would restart ${replaced.length > 0 ? 'these containers:' : 'no container.'}`);
     for (const line of describeContainers(replaced)) changes.say(line);
   }

@@ -1,9 +1,3 @@
-import { createRequire } from 'node:module';
-import { dirname } from 'node:path';
-
-/** The package that this command runs from. */
-export const PACKAGE_DIR = dirname(createRequire(import.meta.url).resolve('kube-outpost/package.json'));
-
 export const PROGRAM_DIR = '/opt/outpost';
 /** A link to the release that the unit runs. */
 export const CURRENT_RELEASE = `${PROGRAM_DIR}/current`;

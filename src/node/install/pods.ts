@@ -12,6 +12,9 @@ const HOST = 'KUBERNETES_SERVICE_HOST';
 /** From this minor version on, kubelet restarts a container for a new image, but no longer for any other change. */
 const HASHES_IMAGE_ONLY = 31;
 
+/** By UID. Static pods run under other UIDs than their mirrors have, so they are never found here. */
+export type Pods = ReadonlyMap<string | undefined, Pod>;
+
 /** The cluster as kubelet sees it, directly or through the filters. */
 export class KubeletView {
   readonly #handle: Handler;
@@ -35,8 +38,7 @@ export class KubeletView {
     return (await this.get<Lease>(`${leases}/${encodeURIComponent(this.#nodeName)}`)).metadata?.resourceVersion;
   }
 
-  /** By UID. Static pods run under other UIDs than their mirrors have, so they are never found here. */
-  async pods(): Promise<Map<string | undefined, Pod>> {
+  async pods(): Promise<Pods> {
     const query = new URLSearchParams({ fieldSelector: `spec.nodeName=${this.#nodeName}` });
     const { items } = await this.get<{ items: Pod[] }>(`/api/v1/pods?${query}`);
     return new Map(items.map((pod) => [pod.metadata?.uid, pod]));
@@ -58,10 +60,10 @@ export async function withOldAddress(running: RunningContainer[], view: KubeletV
 /** Those that kubelet replaces of its own accord when its view of their pods changes. */
 export async function replacedByKubelet(
   running: RunningContainer[],
-  from: KubeletView,
-  to: KubeletView,
+  before: Pods,
+  view: KubeletView,
 ): Promise<RunningContainer[]> {
-  const [node, before, after] = await Promise.all([from.node(), from.pods(), to.pods()]);
+  const [node, after] = await Promise.all([view.node(), view.pods()]);
   const minor = Number(node.status?.nodeInfo?.kubeletVersion.split('.')[1]);
   return running.filter((container) => {
     const [was, is] = [specOf(container, before), specOf(container, after)];
@@ -100,7 +102,7 @@ export async function restartPods(
     await changes.make(`restart ${pod}`, () => runtime.stopPod(old, spec.terminationGracePeriodSeconds ?? 30));
     await changes.waitUntil(`${pod} runs again`, async () => {
       const fresh = (await runtime.running(uid)).filter(({ sandbox }) => sandbox !== old[0]?.sandbox);
-      return old.every(({ name }) => fresh.some((container) => container.name === name));
+      return spec.containers.every(({ name }) => !has(old, name) || has(fresh, name));
     });
   }
 }
@@ -116,6 +118,10 @@ export function containersOf(pod: Pod | undefined): Container[] {
   return [...(pod?.spec?.initContainers ?? []), ...(pod?.spec?.containers ?? [])];
 }
 
-function specOf(container: RunningContainer, pods: Map<string | undefined, Pod>): Container | undefined {
+function has(containers: readonly RunningContainer[], name: string): boolean {
+  return containers.some((container) => container.name === name);
+}
+
+function specOf(container: RunningContainer, pods: Pods): Container | undefined {
   return containersOf(pods.get(container.podUid)).find(({ name }) => name === container.name);
 }

@@ -2,10 +2,12 @@ import { createHash } from 'node:crypto';
 import { existsSync, readdirSync, readFileSync, realpathSync } from 'node:fs';
 import { cp, mkdir, symlink, writeFile } from 'node:fs/promises';
 import { createRequire } from 'node:module';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { VERSION } from '../../version.ts';
-import { PACKAGE_DIR } from './layout.ts';
 import { output } from './systemd.ts';
+
+/** The package that this command runs from. */
+export const PACKAGE_DIR = dirname(createRequire(import.meta.url).resolve('kube-outpost/package.json'));
 
 const LAUNCHER = `#!/bin/sh
 bin=$(dirname "$(readlink -f "$0")")

@@ -4,7 +4,6 @@
 set -euo pipefail
 units=/etc/systemd/system state=/run/units
 mkdir -p $state
-echo "$*" >>/var/log/systemctl.log
 verb=$1 unit=${*: -1}
 
 show_files() {

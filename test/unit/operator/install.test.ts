@@ -153,9 +153,10 @@ test('before 1.31 kubelet restarts a container whose variables change', async ()
     node: async () => ({ status: { nodeInfo: { kubeletVersion } } }),
     pods: async () => new Map([['u', { spec: { containers: [{ name: 'app', env: [{ name: 'HOST', value }] }] } }]]),
   });
-  expect(await replacedByKubelet(running, view('v1.30.4-eks', 'a'), view('', 'b'))).toEqual(running);
-  expect(await replacedByKubelet(running, view('v1.30.4', 'a'), view('', 'a'))).toEqual([]);
-  expect(await replacedByKubelet(running, view('v1.31.0', 'a'), view('', 'b'))).toEqual([]);
+  const before = await view('', 'a').pods();
+  expect(await replacedByKubelet(running, before, view('v1.30.4-eks', 'b'))).toEqual(running);
+  expect(await replacedByKubelet(running, before, view('v1.30.4', 'a'))).toEqual([]);
+  expect(await replacedByKubelet(running, before, view('v1.31.0', 'b'))).toEqual([]);
 });
 
 test('a rollback goes on past a step that fails, and says so', async () => {
