@@ -62,6 +62,16 @@ function laterRelease(version: string) {
   return (...args: string[]) => rig.attempt([process.execPath, join(dir, 'dist/outpost.js'), ...args], { env });
 }
 
+/** Signals an install that would never finish, once it has printed `line`. Resolves to its exit code. */
+async function interruptInstall(signal: string, line: string, logName: string) {
+  const script =
+    'PATH=/usr/local/bin:$PATH; echo $$ >/run/install.pid; exec "$@" install --trusted-executables=nothing';
+  const installing = rig.spawn(['sh', '-c', script, 'sh', ...outpostCommand], logName);
+  await installing.until(() => rig.logs(logName).includes(line));
+  await rig.sh(`kill -${signal} $(cat /run/install.pid)`);
+  return installing.exited;
+}
+
 async function hubStatus() {
   return JSON.parse(await rig.run(['curl', '-sf', 'http://127.0.0.1:10267/v1/status']));
 }
@@ -111,7 +121,7 @@ test('a dry run shows every change and the containers that would restart, and ma
   expect(await exists('/var/lib/outpost')).toBe(false);
 });
 
-test('it refuses k3s, RKE2, a port in use and a wrong setting before it changes anything', async () => {
+test("it refuses k3s, RKE2, Yurthub's port or kubeconfig, and a wrong setting before it changes anything", async () => {
   await rig.sh('for name in k3s-agent rke2; do cp /bin/sleep /run/$name; done');
   for (const [command, complaint] of [
     [['/run/k3s-agent', '600'], 'this node runs k3s'],
@@ -123,6 +133,10 @@ test('it refuses k3s, RKE2, a port in use and a wrong setting before it changes 
     expect(await outpost('install')).toMatchObject({ code: 1, stdout: '' });
     await other.stop();
   }
+  const kubeconfig = await rig.read(paths.kubeconfig);
+  await rig.run(['cp', paths.hubKubeconfig, paths.kubeconfig]);
+  expect(await outpost('install')).toMatchObject({ code: 2, stderr: expect.stringContaining('such as Yurthub') });
+  await rig.write(paths.kubeconfig, kubeconfig, '600');
   expect(await outpost('install', '--disabled-resource-filters=rootca')).toMatchObject({ code: 2, stdout: '' });
   await expectNodeAsItWas();
 });
@@ -141,13 +155,8 @@ test('it rolls back when no lease renewal passes through', async () => {
 });
 
 test('it rolls back when its terminal goes away', async () => {
-  const command = [...outpostCommand, 'install', '--trusted-executables=nothing'];
-  const script = `PATH=${env.PATH}; echo $$ >/run/install.pid; exec "$@"`;
-  const installing = rig.spawn(['sh', '-c', script, 'sh', ...command], 'install');
-  await installing.until(() => rig.logs('install').includes('lease renewal'));
-  await rig.sh('kill -HUP $(cat /run/install.pid)');
-  expect(await installing.exited).toBe(1);
-  expect(rig.logs('install')).toContain('interrupted. Rolled back.');
+  expect(await interruptInstall('HUP', 'lease renewal', 'hung-up')).toBe(1);
+  expect(rig.logs('hung-up')).toContain('interrupted. Rolled back.');
   await expectNodeAsItWas();
 });
 
@@ -167,6 +176,20 @@ test('it puts kubelet behind a confined hub, discards an old cache, and names th
   expect(await hostOf(till)).toBe(publicName);
   const verified = await rig.attempt(['systemd-analyze', 'verify', '--man=no', 'outpost.service', 'kubelet.service']);
   expect(verified).toEqual({ code: 0, stdout: '', stderr: '' });
+});
+
+test('an install that was killed half way is finished by the next, here with a credential plugin', async () => {
+  const { cert, key } = await rig.cluster.nodeCertificate(rig.nodeName);
+  const apiVersion = 'client.authentication.k8s.io/v1';
+  const status = { clientCertificateData: cert, clientKeyData: key };
+  await rig.write('/var/lib/kubelet/login.json', { apiVersion, kind: 'ExecCredential', status }, '600');
+  const exec = { apiVersion, command: 'cat', args: ['/var/lib/kubelet/login.json'], interactiveMode: 'Never' };
+  const kubeconfig = { ...JSON.parse(await rig.read(paths.kubeconfig)), users: [{ name: 'default', user: { exec } }] };
+  await rig.write('/var/lib/kubelet/plugin.conf', kubeconfig);
+
+  await interruptInstall('KILL', 'lease renewal', 'killed');
+  await succeed('install', '--trusted-executables=kubelet,curl', '--kubeconfig=/var/lib/kubelet/plugin.conf');
+  expect(await hubStatus()).toMatchObject({ nodeName: rig.nodeName, credentials: { kind: 'exec' } });
 });
 
 test('--restart-pods moves the pods that kubelet would start again, and leaves the others', async () => {
