@@ -2,6 +2,7 @@ import type { ApiRequest } from '../kube/handler.ts';
 import { HUB_AGENT } from '../kube/own-request.ts';
 import { agentOf } from '../kube/request.ts';
 import type { Callers, Identity } from './callers/callers.ts';
+import { accountUser } from './callers/identity.ts';
 import type { Owner } from './views/subject.ts';
 
 export const DEFAULT_AGENTS: readonly string[] = [
@@ -21,10 +22,6 @@ export interface OwnerOptions {
   readonly cacheAgents: readonly string[];
   /** Each `NAMESPACE/NAME`. */
   readonly cacheServiceAccounts: readonly string[];
-}
-
-export function accountUser(namespace: string, name: string): string {
-  return `system:serviceaccount:${namespace}:${name}`;
 }
 
 /** Decides whose reads are cached, and under which name. */

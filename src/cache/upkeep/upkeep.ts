@@ -1,8 +1,7 @@
 import type { Handler } from '../../kube/handler.ts';
 import type { Log } from '../../telemetry.ts';
 import type { Callers } from '../callers/callers.ts';
-import { NODE } from '../callers/identity.ts';
-import { accountUser } from '../owners.ts';
+import { accountUser, NODE } from '../callers/identity.ts';
 import type { RelistPace } from '../recording/relist-pace.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';

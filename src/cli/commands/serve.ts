@@ -18,12 +18,8 @@ export function define(command: Command): void {
     for (const { flag, why } of ignoredSettings(settings)) log.info({ why }, `${flag} has no effect`);
 
     let hub: Hub | undefined;
-    let stopping: Promise<void> | undefined;
-    for (const signal of ['SIGTERM', 'SIGINT']) {
-      process.on(signal, () => {
-        stopping ??= stop(hub, signal, log);
-      });
-    }
+    const signalled = new Promise<string>((resolve) => process.on('SIGTERM', resolve).on('SIGINT', resolve));
+    void signalled.then((signal) => stop(hub, signal, log));
     // One forgotten promise must not cut the node off from its cluster.
     process.on('unhandledRejection', (error) => log.error({ error: (error as Error)?.stack }, 'a task failed unseen'));
     // Node.js would open its debugger on loopback, where a hostNetwork pod could take the node's key.

@@ -34,7 +34,12 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
 
   const start = (
     url: string,
-    { token = '', agent = 'kubelet', accept = `${protobuf}, application/json`, signal = new AbortController().signal } = {},
+    {
+      token = '',
+      agent = 'kubelet',
+      accept = `${protobuf}, application/json`,
+      signal = new AbortController().signal,
+    } = {},
   ) => {
     const caller = token ? ({ kind: 'token', authorization: `Bearer ${token}` } as const) : undefined;
     return handle({ ...ownRequest('GET', url, { caller, signal, headers: { accept } }), agent });
