@@ -5,6 +5,7 @@ import {
   Client,
   type ControlPlane,
   Daemon,
+  eventually,
   type Flags,
   freePort,
   type KeyPair,
@@ -13,7 +14,7 @@ import {
   toArguments,
   writeKubeconfig,
 } from '../../support/index.ts';
-import { cpuMs, diskBytesWritten, peakRssMb } from '../measure.ts';
+import { diskBytesWritten, measure, peakRssMb } from '../measure.ts';
 
 export const nodeName = 'bench-node';
 
@@ -80,7 +81,9 @@ export class Hub implements Contender {
   /** Both write their caches behind the answer: outpost within a second, Yurthub for as long as it takes. */
   async settle() {
     await sleep(1000);
-    for (let before = 0; cpuMs(this.pid) - before > 3; await sleep(200)) before = cpuMs(this.pid);
+    // The profiler never rests.
+    const quietMs = process.env.PROFILE ? 40 : 3;
+    await eventually(async () => (await measure(() => sleep(200), this.pid)).cpu < quietMs, { interval: 0 });
   }
 
   /** Without its log. */
