@@ -1,0 +1,45 @@
+// A real pod whose token expires during an outage: how long after the link's return its requests succeed again.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { eventually, startRig } from '../support/node/index.ts';
+import { measure, target } from './measure.ts';
+
+if (process.getuid!() !== 0) {
+  console.log('Left out: a real node needs root.');
+  process.exit();
+}
+
+/** The shortest that the server issues, and the leeway that it gives an expired one. */
+const expirationSeconds = 600;
+const leewaySeconds = 60;
+
+const rig = await startRig();
+await rig.startHub({ 'cache-agents': 'curl' });
+await rig.startKubelet();
+const volumes = { short: { projected: { sources: [{ serviceAccountToken: { path: 'token', expirationSeconds } }] } } };
+const pod = await rig.podReady(await rig.cluster.admin.create(rig.pod({ name: 'till' }, { volumes })));
+const ask = () =>
+  rig.inPod(
+    pod,
+    `curl -s -o /dev/null -w '%{http_code} %header{cache-status}' -H "Authorization: Bearer $(cat /short/token)" \\
+       --cacert /var/run/secrets/kubernetes.io/serviceaccount/ca.crt https://169.254.2.1:10268/api/v1`,
+  );
+const answered = (how: string) =>
+  eventually(async () => (await ask()).trim() === how, { timeout: 300_000, interval: 1000 });
+
+await answered('200');
+const token = await rig.inPod(pod, 'cat /short/token');
+await rig.cutLink();
+console.log('offline until the token has expired, 11 minutes');
+await sleep((expirationSeconds + leewaySeconds + 5) * 1000);
+const direct = await rig.cluster.client({ token }).request('/api/v1');
+console.log(`with that token the server answers ${direct.status}, and the offline hub ${await ask()}`);
+
+await rig.restoreLink();
+const { wall } = await measure(() => answered('200'));
+await rig.stop();
+target(
+  "from the link's return to the server's answer, reading the token anew for each request",
+  wall / 1000,
+  { atMost: 120 },
+  ' s',
+);
