@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { existsSync } from 'node:fs';
 import { mkdir, mkdtemp, rename, rm } from 'node:fs/promises';
-import { delimiter, join } from 'node:path';
+import { delimiter, dirname, join } from 'node:path';
 import { load } from 'js-yaml';
 import { run } from './daemon.ts';
 import { projectRoot } from './scratch.ts';
@@ -25,7 +25,10 @@ export function findIn(path: string | undefined, name: string) {
 }
 
 /** The path of etcd or a Kubernetes program: from KUBEBUILDER_ASSETS, else PATH, else conda-forge, else envtest. */
-export async function binary(name: string, sources: Sources = {}) {
+export async function binary(name: string, sources: Sources = {}): Promise<string> {
+  // Many machines have a kubectl of some other version on PATH.
+  const beside = name === 'kubectl' && findIn(dirname(await binary('kube-apiserver', sources)), name);
+  if (beside) return beside;
   const { env = process.env, cache = join(projectRoot, '.cache'), index = envtestIndex } = sources;
   const conda = join(cache, `conda-${kubernetes}`);
   const envtest = join(cache, `envtest-${envtestVersion}`);
