@@ -113,11 +113,6 @@ export class Callers {
     if (token?.withdrawn === 'expired') this.#tokens.set(key, { ...token, withdrawn: undefined });
   }
 
-  /** The pods now on the node. The tokens of all others are forgotten soon after. */
-  keepPods(uids: ReadonlySet<string>): void {
-    this.pods.keep(uids);
-  }
-
   /** The owners that a pod still on the node has a token for. */
   podOwners(): Set<string> {
     const local = [...this.#tokens.values()].filter((token) => this.#isLocal(token));

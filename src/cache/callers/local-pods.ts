@@ -1,10 +1,11 @@
 /** A pod may outlive its object for a moment, and kubelet may ask for its token before the hub has noted it. */
-const GRACE_MS = 30_000;
+const GRACE_SECONDS = 30;
 
 /** Which pods are on this node, for whatever is kept on their behalf. */
 export class LocalPods {
   #listed: ReadonlySet<string> | undefined;
-  readonly #graced = new Map<string, NodeJS.Timeout>();
+  /** The seconds that each has left. They pass only with a current list, so an outage costs no pod its token. */
+  readonly #graced = new Map<string, number>();
   readonly #listeners: (() => void)[] = [];
 
   get listed(): boolean {
@@ -16,29 +17,26 @@ export class LocalPods {
     return this.#listed === undefined || this.#listed.has(uid) || this.#graced.has(uid);
   }
 
-  keep(uids: ReadonlySet<string>): void {
+  /** The pods now on the node, after this much more time online. */
+  keep(uids: ReadonlySet<string>, seconds: number): void {
     const before = this.#listed;
-    this.#listed = new Set(uids);
+    let gone = before === undefined;
+    this.#listed = uids;
+    for (const [uid, left] of this.#graced) {
+      if (left > 0) this.#graced.set(uid, left - seconds);
+      else gone = this.#graced.delete(uid);
+    }
     for (const uid of before ?? []) if (!uids.has(uid)) this.grace(uid);
-    if (before === undefined) this.#sweep();
+    if (gone) for (const listener of this.#listeners) listener();
   }
 
   /** Counts the pod as here for a short while, whatever the list says. */
   grace(uid: string): void {
-    clearTimeout(this.#graced.get(uid));
-    const end = (): void => {
-      this.#graced.delete(uid);
-      if (!this.has(uid)) this.#sweep();
-    };
-    this.#graced.set(uid, setTimeout(end, GRACE_MS).unref());
+    this.#graced.set(uid, GRACE_SECONDS);
   }
 
   /** The listener forgets what it keeps for pods that `has` now denies. */
   onGone(listener: () => void): void {
     this.#listeners.push(listener);
-  }
-
-  #sweep(): void {
-    for (const listener of this.#listeners) listener();
   }
 }

@@ -46,7 +46,7 @@ export class Upkeep {
   async run(seconds: number): Promise<void> {
     const { views, pace } = this.#context;
     views.onlineSeconds += seconds;
-    const needs = await this.#survey();
+    const needs = await this.#survey(seconds);
     const all = views.catalog.all();
     const sources = new Set(all.map(({ head }) => head.source));
     for (const view of all) {
@@ -99,7 +99,7 @@ export class Upkeep {
   }
 
   /** What the pods on the node need, by `nameOfNeed`. Undefined while kubelet's pod list is unknown. */
-  async #survey(): Promise<Map<string, Need> | undefined> {
+  async #survey(seconds: number): Promise<Map<string, Need> | undefined> {
     const { views, pods, callers, cached } = this.#context;
     const { view } = pods;
     if (view && !view.head.behind && view.head.sequence !== this.#pods.sequence) {
@@ -126,7 +126,7 @@ export class Upkeep {
       hasVolumes: needs.some(({ resource }) => resource === 'persistentvolumes'),
       users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
     };
-    callers.keepPods(new Set(here.map(({ uid }) => uid)));
+    callers.pods.keep(new Set(here.map(({ uid }) => uid)), seconds);
     return named;
   }
 }

@@ -61,7 +61,7 @@ test('tokens of one user with different scopes have different owners', async () 
 
 test("endless tokens, good or bad, fill a bounded table and never push out a pod's", async () => {
   const { callers, tokens } = setUp();
-  callers.keepPods(new Set(['pod']));
+  callers.pods.keep(new Set(['pod']), 10);
   callers.issued('Bearer of-the-pod', accountIdentity('shop', 'till', 'pod'));
   for (let i = 0; i < 1500; i++) {
     jest.advanceTimersByTime(1);
@@ -86,14 +86,13 @@ test('a pod that never rereads its token keeps the first one through any number 
 
 test("a deleted pod's tokens go soon after it, and a new pod's survive a list that does not have it yet", () => {
   const { callers, tokens } = setUp();
-  callers.keepPods(new Set(['old']));
+  callers.pods.keep(new Set(['old']), 10);
   callers.issued('Bearer old', accountIdentity('shop', 'till', 'old'));
-  callers.keepPods(new Set());
-  jest.advanceTimersByTime(29_000);
+  for (let tick = 0; tick < 4; tick++) callers.pods.keep(new Set(), 10);
   callers.pods.grace('new');
   callers.issued('Bearer new', accountIdentity('shop', 'till', 'new'));
   expect(tokens.size).toBe(2);
-  jest.advanceTimersByTime(2000);
+  callers.pods.keep(new Set(), 10);
   expect([...tokens.values()].map(({ identity }) => identity.pod)).toEqual(['new']);
 });
 

@@ -86,6 +86,15 @@ test("no outage is too long for an Event, but the server's own failures are not 
   expect(writes.report().outbox).toMatchObject({ events: 0, dropped: 1 });
 });
 
+test('a pod that started just before an outage keeps its token, though no list had it yet', async () => {
+  const { server, callers, post } = setUp();
+  callers.pods.keep(new Set(), 10);
+  await post(TOKEN, { spec });
+  server.answer = 503;
+  await jest.advanceTimersByTimeAsync(HOUR);
+  expect(await post(TOKEN, { spec })).toBe(201);
+});
+
 test('a token is forgotten when the server no longer knows its account, and soon after its pod', async () => {
   const { server, callers, post } = setUp();
   await post(TOKEN, { spec });
@@ -94,8 +103,8 @@ test('a token is forgotten when the server no longer knows its account, and soon
   expect(writes.report().tokens.kept).toBe(0);
   server.answer = 201;
   await post(TOKEN, { spec });
-  callers.keepPods(new Set());
+  callers.pods.keep(new Set(), 60);
   expect(writes.report().tokens.kept).toBe(1);
-  await jest.advanceTimersByTimeAsync(60_000);
+  callers.pods.keep(new Set(), 10);
   expect(writes.report().tokens.kept).toBe(0);
 });
