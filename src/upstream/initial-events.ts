@@ -2,8 +2,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
 import { parseAccept } from '../wire/encoding.ts';
 import type { ListBody } from '../wire/list.ts';
+import { listFor } from '../wire/relist.ts';
 import { bookmark, type WatchBody, WatchEvent } from '../wire/watch.ts';
-import { listFor } from './versions.ts';
 
 /** A refusal follows the headers at once. Only an older server with nothing to send lets this time pass. */
 const REFUSAL_MS = 200;

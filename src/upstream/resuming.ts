@@ -4,6 +4,7 @@ import { withQuery } from '../kube/request.ts';
 import { failure, UnreachableError } from '../kube/status.ts';
 import { contentTypeOf, type Encoding, parseAccept } from '../wire/encoding.ts';
 import { frameWatch } from '../wire/framing.ts';
+import { latestVersion } from '../wire/relist.ts';
 import { errorEvent, readStatus, WatchBody, type WatchEvent } from '../wire/watch.ts';
 import { initialEventsAgain, unlessRefused } from './initial-events.ts';
 import { Lifetime } from './lifetime.ts';
@@ -179,7 +180,7 @@ class Watch {
   /** Learns where a watch began that named no version, in case it is cut before its first bookmark. */
   async #findStart(): Promise<void> {
     if (this.#progress.version !== '' || this.#cut) return;
-    const version = await this.#versions.latest(this.#request).catch(() => '');
+    const version = await latestVersion(this.#next, this.#request).catch(() => '');
     // After a cut, the answer may lie beyond events that never arrived.
     if (!this.#cut) this.#progress.startedBy(version);
   }

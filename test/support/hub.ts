@@ -83,7 +83,9 @@ export class Hub {
   /** The sum of a metric's series that have the given labels. */
   async metric(name: string, labels: Record<string, string> = {}) {
     const wanted = Object.entries(labels).map(([label, value]) => `${label}="${value}"`);
-    return (await this.admin('/metrics')).text
+    const { text } = await this.admin('/metrics');
+    if (!text.includes(`# TYPE ${name} `)) throw new Error(`the hub has no metric ${name}`);
+    return text
       .split('\n')
       .filter((line) => line.split(/[{ ]/)[0] === name && wanted.every((label) => line.includes(label)))
       .reduce((sum, line) => sum + Number(line.split(' ').at(-1)), 0);

@@ -84,8 +84,8 @@ export class Offline {
         const { subject, source } = view.head;
         const holder = source ? catalog.get(source) : view;
         const fits = subject.encoding === range.encoding && (subject.form === form || subject.form === 'objects');
-        if (holder && fits && (subject.verb === 'list' || request.verb === 'get'))
-          candidates.push({ view, holder, range, form });
+        const sameGet = request.verb === 'get' && subject.scope.namespace === scope.namespace;
+        if (holder && fits && (subject.verb === 'list' || sameGet)) candidates.push({ view, holder, range, form });
       }
     }
     candidates.sort(byRecency);

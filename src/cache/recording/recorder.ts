@@ -1,18 +1,19 @@
 import { type ApiRequest, type ApiResponse, type Handler, header, type Stage } from '../../kube/handler.ts';
-import { parseQuestion, pathOf } from '../../kube/request.ts';
-import { contentTypeOf, formatOf } from '../../wire/encoding.ts';
-import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import { formatOf } from '../../wire/encoding.ts';
+import { bufferResponse, frameWatch } from '../../wire/framing.ts';
+import { listFor } from '../../wire/relist.ts';
 import { WatchBody } from '../../wire/watch.ts';
 import type { Owners } from '../owners.ts';
+import { momentOf } from '../reading/moment.ts';
 import { covers, type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, formOf, idOf, isKeptRead, type Owner, type Subject, subjectOf } from '../views/subject.ts';
+import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
+import { isDryRun, objectIn } from '../writes/write.ts';
 import { ListRecorder } from './lists.ts';
 import type { RelistPace } from './relist-pace.ts';
 import { recordObject, recordVerbatim } from './replies.ts';
 import { type WatchContext, WatchRecorder } from './watches.ts';
-
-const AS_METADATA = ';as=PartialObjectMetadataList;g=meta.k8s.io;v=v1';
 
 /** The stage that keeps what the server says to cached callers. */
 export function recording(views: Views, owners: Owners, pace: RelistPace): Stage {
@@ -52,72 +53,67 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
         return { ...framed, body: new WatchBody(framed.body.encoding, events) };
       }
       // A look into the past says nothing about the present.
-      const { resourceVersion, resourceVersionMatch, limit } = request.options;
-      if (
-        resourceVersionMatch === 'Exact' ||
-        (request.verb === 'list' && limit > 0 && resourceVersionMatch === '' && Number(resourceVersion) > 0)
-      ) {
-        if (subject.form !== 'document' && views.catalog.get(idOf(subject))) return response;
-      }
+      const past = request.options.continue === '' && momentOf(request)?.at === 'exactly';
+      const rival = ({ head }: View): boolean => !head.reply && head.subject.encoding === subject.encoding;
+      if (past && views.catalog.near(subject, subject.scope).some(rival)) return response;
       if (subject.form === 'document') return recordVerbatim(views, subject, response, askedAt);
       if (request.verb === 'list') return lists.record(subject, request, response, askedAt);
       return recordObject(views, subject, response, askedAt);
     }
 
-    /** A get must not give an older object than the reply to the same client's write did. */
-    async function write(request: ApiRequest, owner: Owner, scope: Scope): Promise<ApiResponse> {
+    /** A get must not give an older answer than the reply to the same client's write did. */
+    async function write(request: ApiRequest, owner: Owner): Promise<ApiResponse> {
       const askedAt = views.sequence;
-      const response = await next(request);
-      if (response.status >= 300 || /[?&]dryRun=/.test(request.url)) return response;
+      const streamed = await next(request);
+      if (streamed.status >= 300 || isDryRun(request)) return streamed;
+      const response = await bufferResponse(streamed);
+      const scope = scopeOf(request);
+      const named = { ...scope, name: scope.name || (objectIn(response, ({ meta }) => meta.name) ?? '') };
       const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
       // A Lease is renewed every few seconds, and is of no use once it is old.
       const kept =
         request.verb !== 'delete' &&
         scope.resource !== 'leases' &&
-        ['', 'status'].includes(request.target?.subresource ?? '');
-      const subject = kept && encoding ? subjectOf(owner, request, scope, 'objects', encoding) : undefined;
-      forget(owner, scope, subject && idOf(subject));
+        ['', 'status'].includes(request.target?.subresource ?? '') &&
+        getsOf(owner, named).length > 0;
+      const subject = kept && encoding ? subjectOf(owner, request, named, 'objects', encoding) : undefined;
+      forget(owner, named, subject && idOf(subject));
       return subject ? recordObject(views, subject, response, askedAt) : response;
     }
 
     async function relist(subject: Subject, watch: ApiRequest): Promise<string> {
-      const { scope, encoding = 'json', form } = subject;
-      const byName = scope.name && `metadata.name=${scope.name}`;
-      const fieldSelector = [scope.fieldSelector, byName].filter(Boolean).join(',');
-      const query = new URLSearchParams({ labelSelector: scope.labelSelector, fieldSelector });
-      const accept = contentTypeOf(encoding) + (form === 'metadata' ? AS_METADATA : '');
-      const request: ApiRequest = {
-        ...watch,
-        ...parseQuestion('GET', `${pathOf({ ...scope, name: '' })}?${query}`),
-        headers: { ...watch.headers, accept, 'accept-encoding': 'gzip' },
-        waitForLink: false,
-      };
       const askedAt = views.sequence;
-      const response = await next(request);
-      const listed = response.status === 200 && frameList(lists.record(subject, request, response, askedAt));
-      if (listed) return (await listed.body.read(() => {})).resourceVersion;
-      await bufferResponse(response);
-      throw new Error(`the list was answered ${response.status}`);
+      const recorded: Handler = async (request) => lists.record(subject, request, await next(request), askedAt);
+      const list = await listFor(recorded, watch, {});
+      if (!list) throw new Error('the list was refused');
+      return (await list.read(() => {})).resourceVersion;
     }
 
-    const handle: Handler = (request) => {
+    return (request) => {
       if (isKeptRead(request)) return read(request);
-      const changes = request.verb === 'update' || request.verb === 'patch' || request.verb === 'delete';
-      const owner = changes && request.target?.name ? owners.known(request) : undefined;
-      const scope = owner && scopeOf(request);
-      const affected = scope && views.catalog.near(owner, scope).some(({ head }) => head.subject.verb === 'get');
-      return affected ? write(request, owner, scope) : next(request);
+      const owner = isObjectWrite(request) ? owners.known(request) : undefined;
+      return owner && outdates(owner, request) ? write(request, owner) : next(request);
     };
-    return handle;
   };
 
-  /** Removes the owner's gets of one object. */
-  function forget(owner: Owner, scope: Scope, except?: string): void {
-    for (const view of views.catalog.near(owner, scope)) {
-      const { subject } = view.head;
-      const same = subject.verb === 'get' && subject.scope.name === scope.name && scope.resource !== '';
-      if (same && view.id !== except) views.remove(view);
+  function outdates(owner: Owner, request: ApiRequest): boolean {
+    const scope = scopeOf(request);
+    if (request.verb !== 'create') return getsOf(owner, scope).length > 0;
+    // Only its reply will name the object, which a remembered 404 may be about.
+    for (const { head } of request.caller.kind === 'token' ? views.catalog.ownedBy(owner.owner) : []) {
+      if (head.reply?.status === 404 && head.subject.scope.resource === scope.resource) return true;
     }
+    return false;
+  }
+
+  /** The views that the owner's gets of one object left. */
+  function getsOf(owner: Owner, scope: Scope): View[] {
+    const near = scope.name === '' ? [] : views.catalog.near(owner, scope);
+    return near.filter(({ head: { subject } }) => subject.verb === 'get' && subject.scope.name === scope.name);
+  }
+
+  function forget(owner: Owner, scope: Scope, except?: string): void {
+    for (const view of getsOf(owner, scope)) if (view.id !== except) views.remove(view);
   }
 
   /** Under whichever agent, the caller loses each view that could answer what it may no longer ask. */
@@ -134,4 +130,9 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
       if ((subject.verb === 'list' || request.verb === 'get') && covers(place, asked)) views.remove(view);
     }
   }
+}
+
+function isObjectWrite({ verb, target }: ApiRequest): boolean {
+  if (verb === 'create') return target?.name === '';
+  return (verb === 'update' || verb === 'patch' || verb === 'delete') && Boolean(target?.name);
 }

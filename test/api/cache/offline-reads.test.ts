@@ -284,15 +284,29 @@ describe('what a view holds', () => {
     await written.app.get(written.objects[1]);
     const reply = await written.app.patch(written.objects[0], { data: { key: 'mine' } });
     await written.app.delete(written.objects[1]);
+    await written.app.request(`${written.maps}/new`);
+    const created = await written.app.create(configMap({ namespace: written.ns, name: 'new' }));
+    await written.app.request('/api/v1/configmaps/map-0');
     await deleted.app.get(deleted.objects[0]);
     await admin.delete(deleted.objects[0]);
     await deleted.app.list(`${deleted.maps}?labelSelector=app%3Dshop`);
     await offline(async () => {
       expect(await written.app.get(written.objects[0])).toEqual(reply);
+      expect(await written.app.get(created)).toEqual(created);
       expect((await written.app.request(`${written.maps}/map-1`)).status).toBe(503);
       expect((await deleted.app.request(`${deleted.maps}/map-0`)).status).toBe(503);
       expect(await deleted.app.get(deleted.objects[1])).toEqual(deleted.objects[1]);
     });
+  });
+
+  test('a look into the past does not stand in for the present', async () => {
+    const { app, maps, objects } = await scene();
+    const { metadata } = await admin.json(maps);
+    await admin.delete(objects[0]);
+    await app.list(maps);
+    const tagged = `${maps}?labelSelector=app`;
+    await app.list(`${tagged}&resourceVersion=${metadata.resourceVersion}&resourceVersionMatch=Exact`);
+    await offline(async () => expect(namesOf(await app.list(tagged))).toEqual(['map-1', 'map-2']));
   });
 
   test("it outlives its caller's token, and a 403 withdraws it", async () => {
@@ -303,6 +317,8 @@ describe('what a view holds', () => {
     });
     await renewed.get('/version');
     await refused.revoke();
+    // The server gives up on this before it has authorised it.
+    expect((await refused.app.request(`${refused.maps}?timeout=1ns`)).status).toBeGreaterThan(400);
     expect((await refused.app.with({ agent: 'another' }).request(`${refused.maps}?labelSelector=x`)).status).toBe(403);
     await offline(async () => {
       expect(await renewed.list(rotated.maps)).toHaveLength(3);

@@ -78,7 +78,7 @@ test('lists, pages and streaming lists are served with no download, and a watch 
   const { ns, objects, reader, services } = await scene(40);
   const { metadata, items } = await reader.json(`${services}?resourceVersion=0`);
   expect(items).toEqual(await admin.list(services));
-  const downloaded = () => hub.metric('outpost_uplink_bytes_total', { agent: 'coredns', resource: 'services' });
+  const downloaded = () => hub.metric('outpost_uplink_body_bytes_total', { agent: 'coredns', resource: 'services' });
   const before = await downloaded();
 
   const first = await reader.json(`${services}?limit=30&resourceVersion=${metadata.resourceVersion}`);
@@ -146,7 +146,7 @@ test('after a restart only the changes are fetched', async () => {
   await admin.delete(objects[0]);
   await hub.start();
   await eventually(async () => expect(await reader.list(`${services}?resourceVersion=0`)).toHaveLength(59));
-  expect(await hub.metric('outpost_uplink_bytes_total', { resource: 'services' })).toBeLessThan(
+  expect(await hub.metric('outpost_uplink_body_bytes_total', { resource: 'services' })).toBeLessThan(
     JSON.stringify(objects).length / 10,
   );
 });

@@ -1,0 +1,40 @@
+import { readBody } from '../kube/body.ts';
+import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
+import { parseQuestion, pathOf, type Target, withQuery } from '../kube/request.ts';
+import { frameList } from './framing.ts';
+import type { ListBody } from './list.ts';
+
+const METADATA = 'as=PartialObjectMetadataList;g=meta.k8s.io;v=v1';
+const SMALLEST = `application/vnd.kubernetes.protobuf;${METADATA},application/json;${METADATA},application/json`;
+
+/** Lists what a watch is about, as its caller. Undefined where the server refuses. */
+export async function listFor(
+  next: Handler,
+  watch: ApiRequest,
+  query: Record<string, string>,
+  accept = header(watch.headers, 'accept')
+    .replace(/as=PartialObjectMetadata\b/g, '$&List')
+    .replace(/; *stream=watch/g, ''),
+): Promise<ListBody | undefined> {
+  const { name, ...collection } = watch.target as Target;
+  const { labelSelector, fieldSelector } = watch.options;
+  const request = withQuery(
+    { ...watch, ...parseQuestion('GET', pathOf(collection)), headers: { ...watch.headers, accept }, body: undefined },
+    {
+      labelSelector: labelSelector || undefined,
+      fieldSelector: (name ? `metadata.name=${name}` : fieldSelector) || undefined,
+      ...query,
+    },
+  );
+  const response = await next(request);
+  const list = frameList(response)?.body;
+  if (!list) await readBody(response.body, 1 << 20);
+  return list;
+}
+
+/** The server's resourceVersion of this moment, for a few bytes. "" where the caller may not list, or it is no number. */
+export async function latestVersion(next: Handler, watch: ApiRequest): Promise<string> {
+  const list = await listFor(next, watch, { limit: '1' }, SMALLEST);
+  const version = (await list?.read(() => undefined))?.resourceVersion ?? '';
+  return /^\d+$/.test(version) ? version : '';
+}
