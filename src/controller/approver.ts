@@ -1,10 +1,10 @@
 import type { CertificateSigningRequest } from 'kubernetes-types/certificates/v1.d.ts';
 import type { Service } from 'kubernetes-types/core/v1.d.ts';
 import { callJson } from '../kube/own-request.ts';
+import type { Permission } from '../kube/permission.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { type Context, Mirror } from './mirror.ts';
-import type { Permission } from './permissions.ts';
 import { objectionTo, SIGNER } from './serving-request.ts';
 import { WorkQueue } from './work-queue.ts';
 
@@ -15,7 +15,7 @@ export const APPROVER_PERMISSIONS: readonly Permission[] = [
   { group, resource: 'certificatesigningrequests', verbs: ['list', 'watch'] },
   { group, resource: 'certificatesigningrequests/approval', verbs: ['update'] },
   { group, resource: 'signers', verbs: ['approve'], name: SIGNER },
-  { resource: 'services', verbs: ['get'], name: 'kubernetes', namespace: 'default' },
+  { group: '', resource: 'services', verbs: ['get'], name: 'kubernetes', namespace: 'default' },
 ];
 
 /** Approves the hubs' serving CSRs. It denies nothing: kubelet's own go to the same signer, and are not its business. */

@@ -10,18 +10,18 @@ import {
   UNREACHABLE,
 } from '../kube/autonomy.ts';
 import { callJson } from '../kube/own-request.ts';
+import type { Permission } from '../kube/permission.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { type Context, Mirror } from './mirror.ts';
-import type { Permission } from './permissions.ts';
 import { mergePatch, type Tolerating, toleratingOf, withAutonomy } from './tolerations.ts';
 import { WorkQueue } from './work-queue.ts';
 
 export const AUTONOMY_PERMISSIONS: readonly Permission[] = [
-  { resource: 'nodes', verbs: ['list', 'watch'] },
-  { resource: 'pods', verbs: ['list', 'watch', 'patch'] },
-  { resource: 'events', verbs: ['create'], namespace: 'default' },
+  { group: '', resource: 'nodes', verbs: ['list', 'watch'] },
+  { group: '', resource: 'pods', verbs: ['list', 'watch', 'patch'] },
+  { group: '', resource: 'events', verbs: ['create'], namespace: 'default' },
 ];
 
 interface KeptNode {

@@ -1,4 +1,3 @@
-import { setMaxListeners } from 'node:events';
 import { inspectCache } from '../../cache/inspect.ts';
 import { surveyCache } from '../../cache/survey.ts';
 import type { HubStatus } from '../../hub.ts';
@@ -49,8 +48,6 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   if (!connection) return findings;
   const { options, send } = connection;
   const signal = AbortSignal.timeout(ANSWER_MS);
-  // The permissions are asked about all at once.
-  setMaxListeners(0, signal);
   const renew = 'renew them with `kubeadm join`, or give the hub a join-token';
   const usable = await run('credentials', renew, () => checkCredentials(options.credentials, Date.now()));
   const link = await checkLink(send, signal, Date.now);
@@ -70,7 +67,7 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   if (survey?.node && survey.pods) findings.push(...checkEviction(survey.node, pods));
   if (!online) return findings;
   const again = 'run this again';
-  await run('permissions', again, () => checkPermissions(send, permissionsFor(options, pods), signal));
+  await run('permissions', again, () => checkPermissions(send, permissionsFor(options, pods)));
   if (kubelet) await run('pods', again, async () => checkAddresses(kubelet, await site.filtered()));
   return findings;
 }

@@ -1,17 +1,10 @@
 import type { Handler } from '../../kube/handler.ts';
 import type { Pod } from '../../kube/objects.ts';
-import { callJson } from '../../kube/own-request.ts';
+import { lacking, type Permission } from '../../kube/permission.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
 import { type Finding, fail, orOk, warn } from './finding.ts';
 
-export interface Permission {
-  readonly verbs: readonly string[];
-  readonly group: string;
-  /** With its subresource, as RBAC spells it: `nodes/status`. */
-  readonly resource: string;
-  readonly namespace?: string;
-  readonly name?: string;
-  readonly fieldSelector?: string;
+export interface Need extends Permission {
   /** What is lost without it. */
   readonly feature: string;
   /** The role in config/rbac.yaml that grants it. Absent for what every node may do. */
@@ -28,14 +21,14 @@ export interface PermissionSettings {
 const READ = ['list', 'watch'];
 
 /** Everything that the hub asks of the API server as the node, for itself or for kubelet. */
-export function permissionsFor(settings: PermissionSettings, pods: readonly Pod[]): Permission[] {
+export function permissionsFor(settings: PermissionSettings, pods: readonly Pod[]): Need[] {
   const { nodeName: name, namespace } = settings;
   // A node gets tokens only for the accounts of its own pods.
   const pod = pods.find(({ spec }) => spec?.serviceAccountName);
   const account = pod && { namespace: pod.metadata?.namespace, name: pod.spec?.serviceAccountName };
   const group = '';
   const lease = { group: 'coordination.k8s.io', resource: 'leases', namespace: 'kube-node-lease', name };
-  const rows: (Permission | false | undefined)[] = [
+  const rows: (Need | false | undefined)[] = [
     { verbs: ['get', ...READ], group, resource: 'nodes', name, feature: "kubelet, and the node's pool" },
     { verbs: ['patch'], group, resource: 'nodes', name, feature: 'annotate-node' },
     { verbs: ['patch'], group, resource: 'nodes/status', name, feature: "the node's status" },
@@ -75,35 +68,13 @@ export function permissionsFor(settings: PermissionSettings, pods: readonly Pod[
   return rows.filter((row) => typeof row === 'object');
 }
 
-export async function checkPermissions(
-  send: Handler,
-  permissions: readonly Permission[],
-  signal: AbortSignal,
-): Promise<Finding[]> {
-  const check = async (permission: Permission): Promise<Finding[]> => {
-    const { verbs, name, feature, role } = permission;
-    const allowed = await Promise.all(verbs.map((verb) => isAllowed(send, verb, permission, signal)));
-    const denied = verbs.filter((_, i) => !allowed[i]);
-    if (denied.length === 0) return [];
-    const message = `the node may not ${denied.join(' or ')} ${qualifiedName(permission)}${name ? ` ${name}` : ''}; that is needed for ${feature}`;
+export async function checkPermissions(send: Handler, needs: readonly Need[]): Promise<Finding[]> {
+  const problems = (await lacking(send, needs)).map((need) => {
+    const { verbs, name, feature, role } = need;
+    const message = `the node may not ${verbs.join(' or ')} ${qualifiedName(need)}${name ? ` ${name}` : ''}; that is needed for ${feature}`;
     return role
-      ? [warn('permissions', message, `grant it to system:nodes: see the role ${role} in config/rbac.yaml`)]
-      : [
-          fail(
-            'permissions',
-            message,
-            "give the hub the node's own credentials, and the API server the Node authorizer",
-          ),
-        ];
-  };
-  return orOk((await Promise.all(permissions.map(check))).flat(), 'permissions', 'the node has all that the hub uses');
-}
-
-async function isAllowed(send: Handler, verb: string, permission: Permission, signal: AbortSignal): Promise<boolean> {
-  const { group, namespace, name, fieldSelector: rawSelector } = permission;
-  const [resource, subresource] = permission.resource.split('/');
-  const fieldSelector = rawSelector && { rawSelector };
-  const json = { spec: { resourceAttributes: { verb, group, resource, subresource, namespace, name, fieldSelector } } };
-  const url = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
-  return (await callJson<{ status: { allowed: boolean } }>(send, 'POST', url, { signal, json })).status.allowed;
+      ? warn('permissions', message, `grant it to system:nodes: see the role ${role} in config/rbac.yaml`)
+      : fail('permissions', message, "give the hub the node's own credentials, and the API server the Node authorizer");
+  });
+  return orOk(problems, 'permissions', 'the node has all that the hub uses');
 }
