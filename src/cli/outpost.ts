@@ -24,7 +24,7 @@ async function run(given: readonly string[]): Promise<void> {
   const program = new Command('outpost')
     .description('A node-local proxy for the Kubernetes API that keeps a node working with its uplink down.')
     .version(VERSION, '--version', 'Print the version.')
-    .configureOutput({ outputError: (message) => complain(message.replace(/^error: /, '')) })
+    .configureOutput({ outputError: (message) => complain(withoutValue(message).replace(/^error: /, '')) })
     .exitOverride();
   try {
     for (const [name, summary] of Object.entries(COMMANDS)) {
@@ -39,6 +39,11 @@ async function run(given: readonly string[]): Promise<void> {
       process.exitCode = error instanceof SettingError ? 2 : 1;
     }
   }
+}
+
+/** The value of a mistyped flag may be a token, and this reaches the journal. */
+function withoutValue(message: string): string {
+  return message.replace(/(?<=unknown option '[^=]*)=.*'/, "'");
 }
 
 function complain(message: string): void {

@@ -96,7 +96,7 @@ describe('the settings file', () => {
 });
 
 test.each([
-  ['--proxy-prot=1', "unknown option '--proxy-prot=1'"],
+  ['--join-tokn=abcdef.0123456789abcdef', "unknown option '--join-tokn'"],
   ['serve --config=/nonexistent.yaml', '--config /nonexistent.yaml'],
   ['--working-mode=local', '--working-mode=local'],
   ['--host-control-plane-address=127.0.0.1:1', '--host-control-plane-address'],
