@@ -62,11 +62,11 @@ async function learnFrom(kubelet: Kubelet, given: Settings): Promise<Partial<Set
   const found: { kubeconfig?: string; kubeletRootDir?: string; nodeName?: string } = {};
   if (!given.kubeconfig && !given.bootstrapMode) {
     if (!kubeconfig) throw new Error('kubelet runs without --kubeconfig, so this node has not joined a cluster');
-    if (namesEndpoint(kubeconfig, YURTHUB)) {
-      const fix = "stop it, and give the node's real credentials, as in --kubeconfig=/etc/kubernetes/kubelet.conf";
+    if (!namesEndpoint(kubeconfig, YURTHUB)) found.kubeconfig = kubeconfig;
+    else if (!given.bootstrapFile && !given.joinToken) {
+      const fix = 'stop it, and give this command its flags; see docs/moving-from-yurthub.md';
       throw new SettingError(`kubelet already goes through a proxy on port ${YURTHUB.port}, such as Yurthub: ${fix}`);
     }
-    found.kubeconfig = kubeconfig;
   }
   if (rootDir && rootDir !== given.kubeletRootDir) found.kubeletRootDir = rootDir;
   const credentials = await openCredentials({ ...given, ...found }, SILENT);

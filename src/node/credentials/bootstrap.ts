@@ -3,7 +3,7 @@ import type { Cluster, Credential, CredentialSource } from '../../kube/credentia
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
 import { type Log, SILENT } from '../../telemetry.ts';
-import { requestCertificate } from '../pki/csr.ts';
+import { KEY_USAGES, requestCertificate } from '../pki/csr.ts';
 import { certificatesIn, type KeyPair } from '../pki/key-pair.ts';
 import { parseKubeconfig } from './kubeconfig.ts';
 
@@ -84,7 +84,7 @@ export function requestNodeCertificate(
     organizations: groups,
     // kubelet's signer takes no other groups.
     signerName: `kubernetes.io/kube-apiserver-client${groups.length === 1 ? '-kubelet' : ''}`,
-    usages: ['digital signature', 'client auth'],
+    usages: [...KEY_USAGES, 'client auth'],
   };
   return withClient(connect, cluster, credential, (send) => requestCertificate(send, request, { signal, log }));
 }

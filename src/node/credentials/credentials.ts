@@ -105,6 +105,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
 
   rejected(credential: Credential, serverTime: number): void {
     this.#plugin?.rejected(credential);
+    this.#own?.rejected(credential);
     if (serverTime > this.#expiry(credential)) this.#lapsed.add(credential);
     this.#rereading ??= this.#followed.refresh().then(() => {
       this.#rereading = undefined;

@@ -1,3 +1,4 @@
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { SettingError } from '../../kube/setting-error.ts';
 import { parseKeyPair } from '../pki/key-pair.ts';
@@ -8,6 +9,7 @@ const KUBELET_FILES = {
   certificate: '/var/lib/kubelet/pki/kubelet-client-current.pem',
   ca: '/etc/kubernetes/pki/ca.crt',
 };
+const YURTHUB_DIR = '/var/lib/yurthub';
 const SERVICE_ACCOUNT = '/var/run/secrets/kubernetes.io/serviceaccount';
 
 export interface LoginOptions {
@@ -60,6 +62,12 @@ export function savedCaFile({ rootDir = '.' }: LoginOptions): string {
   return join(rootDir, 'pki', 'cluster-ca.crt');
 }
 
+/** Where the hub keeps its own certificate, then where Yurthub may have left one: its token expired long ago. */
+export function certificateFiles({ rootDir = '.' }: LoginOptions): { file: string; inherited: string[] } {
+  const inherited = [rootDir, YURTHUB_DIR].map((dir) => join(dir, 'pki/yurthub-current.pem'));
+  return { file: join(rootDir, 'pki/client.pem'), inherited };
+}
+
 async function kubeletLogin({ kubeletFiles = KUBELET_FILES }: LoginOptions, read: Read): Promise<Login> {
   const cluster = { servers: [], ca: authorities(await read(kubeletFiles.ca)) };
   try {
@@ -79,8 +87,9 @@ async function tokenLogin(options: LoginOptions, read: Read): Promise<Login> {
       .catch(() => '');
   const saved = await known(savedCaFile(options));
   const given = await (bootstrapFile ? readKubeconfig(bootstrapFile, read) : undefined)?.catch((error) => {
-    // Once it has done its job, people delete the file.
-    if (!saved || error.code !== 'ENOENT') throw error;
+    // Once it has done its job, people delete the file, and so does Yurthub's installer.
+    const { file, inherited } = certificateFiles(options);
+    if (error.code !== 'ENOENT' || !(saved || [file, ...inherited].some(existsSync))) throw error;
   });
   const ca = given?.cluster.ca ? pinned(given.cluster.ca, pins) : saved || (await known(kubeletFiles.ca));
   if (!ca && pins.length === 0 && !options.discoveryTokenUnsafeSkipCaVerification) {

@@ -1,14 +1,13 @@
 import { X509Certificate } from 'node:crypto';
-import { dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Cluster } from '../../kube/credentials.ts';
 import { StatusError } from '../../kube/status.ts';
 import type { Log } from '../../telemetry.ts';
 import { KeptCertificate } from '../pki/kept-certificate.ts';
-import { type KeyPair, readSavedPair, saver } from '../pki/key-pair.ts';
+import { type KeyPair, saver } from '../pki/key-pair.ts';
 import { type Connect, discoverCa, requestNodeCertificate } from './bootstrap.ts';
 import { readKubeconfig } from './kubeconfig.ts';
-import { type LoginOptions, savedCaFile } from './logins.ts';
+import { certificateFiles, type LoginOptions, savedCaFile } from './logins.ts';
 
 const NEED_POLL_MS = 1000;
 
@@ -36,10 +35,9 @@ export function ownCertificate(options: OwnCertificateOptions, connect: () => Co
     hubCertOrganizations: organizations = [],
     discoveryTokenCaCertHash: pins = [],
   } = options;
-  const directory = dirname(savedCaFile(options));
   const saveCa = saver(savedCaFile(options), log);
   // Where the CA is unknown, a saved certificate is another cluster's.
-  const suits = (cert: string | X509Certificate): boolean => cluster.ca !== '' && nodeNameIn(cert) === nodeName;
+  const suits = (cert: X509Certificate): boolean => cluster.ca !== '' && nodeNameIn(cert) === nodeName;
 
   /** The file is read anew each time, so that an operator can put a fresh token there. */
   async function bootstrapToken(): Promise<string> {
@@ -66,15 +64,6 @@ export function ownCertificate(options: OwnCertificateOptions, connect: () => Co
     });
   }
 
-  const kept = new KeptCertificate({
-    file: join(directory, 'client.pem'),
-    what: 'client certificate',
-    log,
-    obtain,
-    suits,
-  });
-  // A node that ran Yurthub from the same directory has a certificate there, and a token that expired long ago.
-  const inherited = kept.current ? undefined : readSavedPair(join(directory, 'yurthub-current.pem'), log);
-  if (inherited && suits(inherited.cert)) kept.current = inherited;
+  const kept = new KeptCertificate({ ...certificateFiles(options), what: 'client certificate', log, obtain, suits });
   return kept;
 }

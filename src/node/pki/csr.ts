@@ -12,6 +12,9 @@ const CSRS = '/apis/certificates.k8s.io/v1/certificatesigningrequests';
 const FIRST_PAUSE_MS = 200;
 const LONGEST_PAUSE_MS = 30_000;
 
+/** Our keys encipher nothing, but OpenYurt's approver knows a hub's request by exactly these. */
+export const KEY_USAGES = ['digital signature', 'key encipherment'];
+
 export interface CertificateRequest extends Subject {
   readonly signerName: string;
   readonly usages: readonly string[];

@@ -3,13 +3,15 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Log } from '../../telemetry.ts';
 import { type KeyPair, readSavedPair, saver, validityOf } from './key-pair.ts';
 
-/** The clock can jump, so no wait is trusted for longer than this. */
-const CHECK_MS = 60_000;
+/** The clock can jump, and the server can refuse the certificate, so no wait is trusted for longer than this. */
+const CHECK_MS = 2000;
 const FIRST_RETRY_MS = 1000;
 const LONGEST_RETRY_MS = 15 * 60_000;
 
 export interface KeptCertificateOptions {
   readonly file: string;
+  /** Files to take one from where `file` has none. They are never written. */
+  readonly inherited?: readonly string[];
   /** For the log: "serving certificate". */
   readonly what: string;
   readonly log: Log;
@@ -26,14 +28,25 @@ export class KeptCertificate {
   /** Why the last attempt to obtain one failed. */
   problem: string | undefined;
   readonly #options: KeptCertificateOptions;
+  readonly #source: string | undefined;
+  #refused: unknown;
   readonly #closing = new AbortController();
   /** Between 70% and 90% as in kubelet, so that a fleet does not renew all at once. */
   readonly #renewAtShare = 0.7 + Math.random() * 0.2;
 
   constructor(options: KeptCertificateOptions) {
     this.#options = options;
-    const saved = readSavedPair(options.file, options.log);
-    if (saved && options.suits?.(new X509Certificate(saved.cert)) !== false) this.current = saved;
+    for (const file of [options.file, ...(options.inherited ?? [])]) {
+      const saved = readSavedPair(file, options.log);
+      if (!saved || options.suits?.(new X509Certificate(saved.cert)) === false) continue;
+      [this.current, this.#source] = [saved, file];
+      break;
+    }
+  }
+
+  /** The server answered 401 to this login. A rebuilt cluster does so to a certificate that has months left. */
+  rejected(login: object): void {
+    if (login === this.current) this.#refused = login;
   }
 
   start(): void {
@@ -46,7 +59,7 @@ export class KeptCertificate {
   }
 
   #untilRenewal(): number {
-    if (!this.current) return 0;
+    if (!this.current || this.current === this.#refused) return 0;
     const { from, to } = validityOf(this.current.cert);
     return from + (to - from) * this.#renewAtShare - Date.now();
   }
@@ -55,6 +68,7 @@ export class KeptCertificate {
     const { file, what, log, obtain, onChange } = this.#options;
     const { signal } = this.#closing;
     const save = saver(file, log);
+    if (this.current && this.#source !== file) await save(this.current.cert + this.current.key);
     let retry = FIRST_RETRY_MS;
     for (;;) {
       for (let wait = this.#untilRenewal(); wait > 0; wait = this.#untilRenewal()) {

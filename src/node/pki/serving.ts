@@ -180,7 +180,7 @@ export class ServingCertificate implements Observable<ServingReport> {
 
   async #request(signal: AbortSignal): Promise<KeyPair> {
     const { send, nodeName, address, log } = this.#options;
-    const { requestCertificate } = await import('./csr.ts');
+    const { KEY_USAGES, requestCertificate } = await import('./csr.ts');
     const path = '/api/v1/namespaces/default/services/kubernetes';
     const { spec } = await callJson<{ spec: { clusterIPs: string[] } }>(send, 'GET', path, { signal });
     const request = {
@@ -188,7 +188,7 @@ export class ServingCertificate implements Observable<ServingReport> {
       organizations: ['system:nodes'],
       names: [address, ...spec.clusterIPs, ...SERVICE_NAMES],
       signerName: 'kubernetes.io/kubelet-serving',
-      usages: ['digital signature', 'server auth'],
+      usages: [...KEY_USAGES, 'server auth'],
     };
     return requestCertificate(send, request, { signal, log });
   }

@@ -1,9 +1,18 @@
 import { execFileSync } from 'node:child_process';
-import { randomBytes } from 'node:crypto';
+import { randomBytes, X509Certificate } from 'node:crypto';
 import { mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, beforeAll, expect, test } from '@jest/globals';
-import { type ControlPlane, configMap, eventually, secret, startCluster, tempDir } from '../../support/index.ts';
+import {
+  type ControlPlane,
+  configMap,
+  createAuthority,
+  eventually,
+  issue,
+  secret,
+  startCluster,
+  tempDir,
+} from '../../support/index.ts';
 import { kubeconfigWith, logIn } from './login.ts';
 
 const newToken = () => `${randomBytes(3).toString('hex')}.${randomBytes(8).toString('hex')}`;
@@ -121,6 +130,30 @@ test.each([
   await eventually(() => Date.parse(hub.credentials.report().expires!) > Date.now() + 86_400_000);
   expect(readFileSync(join(options.rootDir, 'pki/client.pem'), 'utf8')).not.toContain(old.cert);
   await becomes(hub, 'aged');
+});
+
+test('a certificate from before the cluster was rebuilt is replaced with the token', async () => {
+  const options = { ...settings('rebuilt'), joinToken, discoveryTokenCaCertHash: [pin] };
+  const life = { groups: ['system:nodes'], notAfter: new Date('2099-01-01') };
+  const old = await issue(await createAuthority('earlier'), 'system:node:rebuilt', life);
+  mkdirSync(join(options.rootDir, 'pki'));
+  writeFileSync(join(options.rootDir, 'pki/client.pem'), old.cert + old.key);
+  writeFileSync(join(options.rootDir, 'pki/cluster-ca.crt'), cluster.ca);
+  await becomes(await logIn(options), 'rebuilt');
+});
+
+test("--hub-cert-organizations adds groups, in a request of the form that OpenYurt's approver knows", async () => {
+  const hubCertOrganizations = ['openyurt:tenant:shop'];
+  const options = { ...settings('tenant'), joinToken, discoveryTokenCaCertHash: [pin], hubCertOrganizations };
+  const hub = await logIn(options);
+  const general =
+    '/apis/certificates.k8s.io/v1/certificatesigningrequests?fieldSelector=spec.signerName=kubernetes.io/kube-apiserver-client';
+  const csr = await eventually(async () => (await cluster.admin.list(general))[0] ?? false);
+  expect(csr.spec.usages).toEqual(['digital signature', 'key encipherment', 'client auth']);
+  await cluster.kubectl(['certificate', 'approve', csr.metadata.name]);
+  await becomes(hub, 'tenant');
+  const { subject } = new X509Certificate(readFileSync(join(options.rootDir, 'pki/client.pem')));
+  expect(subject.match(/(?<=O=)\S+/g)!.sort()).toEqual(['openyurt:tenant:shop', 'system:nodes']);
 });
 
 test("a token carries the node over kubelet's expired certificate, until kubelet has a new one", async () => {
