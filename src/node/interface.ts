@@ -1,27 +1,35 @@
 import { execFile } from 'node:child_process';
 import { readFileSync } from 'node:fs';
-import { isIPv6 } from 'node:net';
+import { isIPv6, SocketAddress } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { promisify } from 'node:util';
 import type { Log } from '../telemetry.ts';
 
-const CHECK_MS = 10_000;
+const CHECK_MS = 5000;
 
 /**
- * Puts the hub's address for pods on an interface of its own, and makes that again if something deletes it.
+ * Puts the hub's address for pods on an interface of its own, and again whenever something takes either away.
  * The interface outlives the hub: without it, pods' connections would be routed off the node instead of refused.
  */
 export async function keepInterface(name: string, address: string, log: Log): Promise<void> {
-  const hasAddress = Object.values(networkInterfaces()).some((all) => all?.some((one) => one.address === address));
-  if (hasAddress && !exists(name)) return;
-  if (!hasAddress) await create(name, address, log);
+  if (!hasAddress(address)) await create(name, address, log);
+  // The operator has put it on an interface of their own.
+  else if (!exists(name)) return;
+  let failing = false;
   setInterval(async () => {
     try {
-      if (!exists(name)) await create(name, address, log);
+      if (!hasAddress(address)) await create(name, address, log);
+      failing = false;
     } catch (error) {
-      log.error({ error }, 'the interface for pods has gone');
+      if (!failing) log.error({ error }, 'the address for pods has gone');
+      failing = true;
     }
   }, CHECK_MS).unref();
+}
+
+function hasAddress(address: string): boolean {
+  const canonical = new SocketAddress({ address, family: isIPv6(address) ? 'ipv6' : 'ipv4' }).address;
+  return Object.values(networkInterfaces()).some((all) => all?.some((one) => one.address === canonical));
 }
 
 function exists(name: string): boolean {

@@ -1,19 +1,20 @@
 import { createHash } from 'node:crypto';
 import { once } from 'node:events';
-import { chmodSync, existsSync, mkdirSync, realpathSync, statSync } from 'node:fs';
+import { chmodSync, existsSync, mkdirSync, readdirSync, realpathSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { SettingError } from '../kube/setting-error.ts';
 import type { Log } from '../telemetry.ts';
 
 /** Faults of the disk, which the hub works through. Any other is a fault of the setting. */
 const DISK_FAULTS = ['EROFS', 'ENOSPC', 'EDQUOT', 'EIO'];
+const OWN_ENTRIES = ['pki', 'cache', 'lost+found'];
 
 /** Makes the directory, private, and holds it until the process ends. */
 export async function claimRootDir(dir: string, log: Log): Promise<void> {
   try {
     mkdirSync(dir, { recursive: true, mode: 0o700 });
-    // A sticky directory such as /tmp is everybody's, and must stay so.
-    if (!(statSync(dir).mode & 0o1000)) chmodSync(dir, 0o700);
+    // A directory such as /data has other users, who must not be shut out. What the hub puts there is private anyway.
+    if (readdirSync(dir).every((name) => OWN_ENTRIES.includes(name))) chmodSync(dir, 0o700);
   } catch (error) {
     const { code = '', message } = error as NodeJS.ErrnoException;
     if (!DISK_FAULTS.includes(code)) throw new SettingError(`--root-dir: ${message}`);

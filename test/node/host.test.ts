@@ -2,6 +2,7 @@ import { afterEach, expect, test } from '@jest/globals';
 import {
   createAuthority,
   Daemon,
+  eventually,
   type Flags,
   issue,
   outpostCommand,
@@ -28,6 +29,8 @@ async function startMachine() {
   return {
     root,
     sh,
+    ca,
+    node,
     /** The status that a pod gets at this address. Offline, that is 503. */
     asPod: (host: string) =>
       sh(
@@ -62,6 +65,47 @@ test('the hub makes its address for pods, keeps the plain port off it, and follo
   await startHub({ 'bind-address': '::1' });
   expect(await asPod('[fd00::2:1]')).toBe('503');
   expect(await sh(`${outpostCommand.join(' ')} status --bind-address=::1`)).toContain('https://[fd00::2:1]:10268');
+});
+
+test('the address for pods comes back when its interface is deleted, or a network manager flushes it', async () => {
+  const harmed = async (harm: string) => {
+    const { sh, asPod, startHub } = await startMachine();
+    await startHub();
+    await sh(harm);
+    expect(await eventually(() => asPod('169.254.2.1'), { interval: 500 })).toBe('503');
+  };
+  await Promise.all(['ip link delete hub-dummy0', 'ip address flush dev hub-dummy0'].map(harmed));
+});
+
+test("in a root directory that others use, the hub leaves the mode and another CA's file alone", async () => {
+  const { root, sh, startHub } = await startMachine();
+  const { cert } = await createAuthority('kubernetes');
+  await sh(`cd ${root}; chmod 755 .; mkdir pki manifests; printf %s '${cert}' >pki/ca.crt`);
+  await startHub();
+  expect(await sh(`cd ${root}; stat -c %a . cache pki/local.pem; cat pki/ca.crt`)).toBe(`755\n700\n600\n${cert}`);
+});
+
+test("the command line that Yurthub's installer writes starts the hub, with the certificate that Yurthub left", async () => {
+  const { sh, ca, node, startHub } = await startMachine();
+  // The installer deletes the bootstrap file once the node has joined.
+  await sh(`mount -t tmpfs none /var/lib; mkdir -p /var/lib/yurthub/pki /var/lib/etc/kubernetes/pki
+    printf %s '${node.cert}${node.key}' >/var/lib/yurthub/pki/yurthub-current.pem
+    printf %s '${ca.cert}' >/var/lib/etc/kubernetes/pki/ca.crt; mount -t overlay none -o lowerdir=/var/lib/etc:/etc /etc`);
+  const flags = {
+    ...{ kubeconfig: undefined, 'root-dir': undefined, 'node-name': 'edge', 'nodepool-name': 'shop' },
+    ...{ 'server-addr': 'https://127.0.0.1:1', 'bootstrap-file': '/var/lib/yurthub/bootstrap-hub.conf' },
+    ...{ 'bind-address': '127.0.0.1', 'working-mode': 'edge', namespace: 'kube-system', v: 2 },
+  };
+  const credentials = async () => JSON.parse(await sh("curl -sf --noproxy '*' 127.0.0.1:10267/v1/status")).credentials;
+  const hub = await startHub(flags);
+  const inherited = await credentials();
+  expect(inherited).toEqual({ kind: 'certificate', source: expect.any(String), expires: expect.any(String) });
+
+  await eventually(() => sh('test -e /var/lib/outpost/pki/client.pem'));
+  await hub.stop();
+  await sh('rm -r /var/lib/yurthub');
+  await startHub(flags);
+  expect(await credentials()).toEqual(inherited);
 });
 
 test("curl is the node as root, but not as another user or in a container's pid namespace", async () => {

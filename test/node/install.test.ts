@@ -163,13 +163,13 @@ test('it rolls back when its terminal goes away', async () => {
 test('it puts kubelet behind a confined hub, discards an old cache, and names the pods with the old address', async () => {
   const container = await rig.containerOf(till);
   const kubeconfig = await rig.read(paths.kubeconfig);
-  await rig.write(`${rootDir}/cache/left-behind`, '');
+  for (const name of ['cache.db.damaged', 'theirs']) await rig.write(`${rootDir}/cache/${name}`, '');
   const shown = await succeed('install', `--root-dir=${rootDir}`, '--annotate-node');
 
   expect(shown).toContain('until they restart:\n  default/batch (main)\n  default/till (main)\n');
   expect(await kubeletIsBehindHub()).toBe(true);
   expect(await rig.read(paths.kubeconfig)).toBe(kubeconfig);
-  expect(await exists(`${rootDir}/cache/left-behind`)).toBe(false);
+  expect(await exists(`${rootDir}/cache/cache.db.damaged`)).toBe(false);
   expect(await rig.read(`/proc/${await pidOf('outpost')}/status`)).toMatch(/CapEff:\t0+81404\n.*NoNewPrivs:\t1/s);
   expect(await rig.read(`/proc/${await pidOf('outpost')}/environ`)).toContain('NO_PROXY=shop.invalid');
   expect(await rig.containerOf(till)).toBe(container);
@@ -299,7 +299,7 @@ test('uninstall refuses while a container or a CNI file names the hub, and then 
   expect(await pidOf('outpost')).not.toBe('0');
 
   await succeed('uninstall', '--force');
-  expect(await exists(`${rootDir}/cache`)).toBe(false);
+  expect(await rig.run(['ls', `${rootDir}/cache`])).toBe('theirs\n');
   await rig.run(['rm', settingsFile]);
   await expectNodeAsItWas();
   expect(await succeed('uninstall')).toContain('not installed');

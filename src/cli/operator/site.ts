@@ -3,10 +3,10 @@ import { storeOptions } from '../../cache/options.ts';
 import { Filtering } from '../../filtering/filtering.ts';
 import { type HubOptions, hubFacts } from '../../hub.ts';
 import type { Handler } from '../../kube/handler.ts';
-import { readIfPresent } from '../../node/install/changes.ts';
 import { runningKubelet } from '../../node/install/kubelet.ts';
 import { KubeletView } from '../../node/install/pods.ts';
 import type { HubState, Site } from '../../node/install/site.ts';
+import { readLocalCa } from '../../node/pki/local-ca.ts';
 import { SILENT } from '../../telemetry.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { addressesOf, checkSettings } from '../settings/check.ts';
@@ -59,7 +59,7 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
     },
     async filtered(): Promise<KubeletView> {
       const { options, send } = await connect();
-      const hub = hubFacts(options, readIfPresent(join(settings.rootDir, 'pki/ca.crt')) ?? '');
+      const hub = hubFacts(options, readLocalCa(join(settings.rootDir, 'pki')));
       const filtering = new Filtering({ ...options, hub, namespace: undefined });
       opened.unshift(filtering);
       return new KubeletView(filtering.stage(send), options.nodeName);

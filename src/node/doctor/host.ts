@@ -52,7 +52,10 @@ export function checkDisk(dir: string): Finding[] {
   if (type === TMPFS)
     problems.push(fail('disk', `${dir} is in memory, so a reboot empties it`, 'set root-dir to a disk'));
   if (bavail * bsize < MIN_FREE_BYTES) problems.push(fail('disk', `${free}, too little`, 'free some space there'));
-  if (statSync(dir).mode & 0o077) problems.push(warn('disk', `other users can enter ${dir}`, 'give it mode 0700'));
+  if (statSync(dir).mode & 0o077)
+    problems.push(
+      warn('disk', `other users can enter ${dir}`, 'set root-dir to a directory of its own, with mode 0700'),
+    );
   return orOk(problems, 'disk', free);
 }
 

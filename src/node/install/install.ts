@@ -17,7 +17,7 @@ import { PACKAGE_DIR } from './program.ts';
 import { placeRelease, removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
 import { summaryOf } from './settings-file.ts';
-import { isTaken, removeInterface, type Site } from './site.ts';
+import { cacheFiles, isTaken, removeInterface, type Site } from './site.ts';
 import { lastLogLines, mainPid, output } from './systemd.ts';
 import { environmentFile, hubKubeconfig, hubUnit, kubeletDropIn } from './units.ts';
 
@@ -91,9 +91,9 @@ async function startHub({ site, kubelet, changes, settings }: InstallOptions, up
   await changes.setFile(HUB_UNIT_FILE, unit);
   await changes.systemctl('daemon-reload');
   // kubelet has seen changes that this cache has not, and an old list of pods makes it kill the newer ones.
-  if (!upgrade && existsSync(site.cacheDir)) {
+  if (!upgrade && cacheFiles(site).length > 0) {
     if (running) await changes.systemctl('stop', HUB_UNIT);
-    await changes.remove(site.cacheDir);
+    for (const file of cacheFiles(site)) await changes.remove(file);
   }
   if (!installed) changes.onRollback(() => output('systemctl', 'disable', '--now', HUB_UNIT));
   await changes.systemctl('enable', HUB_UNIT);

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
-import { existsSync, readFileSync, statSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { createServer } from 'node:net';
+import { join } from 'node:path';
 import type { KubeletView } from './pods.ts';
 import { output } from './systemd.ts';
 
@@ -41,6 +42,12 @@ export async function isTaken(endpoint: Endpoint): Promise<boolean> {
   } catch (error) {
     return (error as NodeJS.ErrnoException).code === 'EADDRINUSE';
   }
+}
+
+/** The store's files and no others: under a root directory such as /var or /data, `cache` is not the hub's alone. */
+export function cacheFiles({ cacheDir }: Pick<Site, 'cacheDir'>): string[] {
+  const names = existsSync(cacheDir) ? readdirSync(cacheDir) : [];
+  return names.filter((name) => /^(cache\.db.*|key)$/.test(name)).map((name) => join(cacheDir, name));
 }
 
 export async function removeInterface({ interfaceName: name }: Site): Promise<void> {

@@ -15,7 +15,7 @@ import {
 } from './layout.ts';
 import { describeContainers, type KubeletView, restartPods } from './pods.ts';
 import { type RunningContainer, Runtime } from './runtime.ts';
-import { type Endpoint, namesEndpoint, removeInterface, type Site } from './site.ts';
+import { cacheFiles, type Endpoint, namesEndpoint, removeInterface, type Site } from './site.ts';
 import { output } from './systemd.ts';
 
 export interface UninstallOptions {
@@ -98,7 +98,7 @@ async function releaseKubelet(changes: Changes, view?: KubeletView): Promise<voi
 async function removeHub(site: Site, changes: Changes): Promise<void> {
   if (existsSync(HUB_UNIT_FILE)) await changes.systemctl('disable', '--now', HUB_UNIT);
   if (site.interfaceName) await changes.make(`remove the interface ${site.interfaceName}`, () => removeInterface(site));
-  for (const path of [site.cacheDir, HUB_UNIT_FILE, HUB_KUBECONFIG, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE]) {
+  for (const path of [...cacheFiles(site), HUB_UNIT_FILE, HUB_KUBECONFIG, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE]) {
     await changes.remove(path);
   }
   await changes.systemctl('daemon-reload');
