@@ -57,7 +57,12 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
   const cached: Cached = (request) => offline.answer(request, KUBELET);
   const upkeep = new Upkeep({ views, pods, callers, pace, recorded, cached, maxBytes: options.cacheMaxSize, log });
   const misses = new Misses();
-  views.hooks = { grown: upkeep.enforceLimits.bind(upkeep), shrunk: pods.noteDirectories.bind(pods) };
+  views.hooks = {
+    grown: upkeep.enforceLimits.bind(upkeep),
+    shrunk: pods.noteDirectories.bind(pods),
+    recovered: upkeep.saveShared.bind(upkeep),
+    disturbed: upkeep.verify.bind(upkeep),
+  };
 
   async function tick(seconds: number): Promise<void> {
     const online = link.online && answers > 0;
@@ -81,7 +86,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
       ...writes.report(),
       agents: owners.agents,
       views: all.length,
-      behind: all.filter(({ head }) => head.behind).length,
+      behind: all.filter(({ head, unsaved }) => head.behind || unsaved).length,
       bytes: views.storedBytes,
       maxBytes: options.cacheMaxSize,
       ageSeconds: all.length > 0 ? Math.max(0, Math.round((Date.now() - newest) / 1000)) : undefined,

@@ -18,7 +18,7 @@ const LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600;
 export class Cursor {
   /** The resourceVersion from which the reader would resume. */
   position: string;
-  readonly #content: Content;
+  #content: Content | undefined;
   readonly #selection: Selection;
   #next: number;
   #initial: readonly [string, RawObject][];
@@ -54,7 +54,7 @@ export class Cursor {
 
   /** The events since the last call. Undefined once the view has forgotten some of them. */
   take(): WatchEvent[] | undefined {
-    const changes = this.#content.changesFrom(this.#next);
+    const changes = this.#content?.changesFrom(this.#next);
     if (!changes) return undefined;
     this.#next += changes.length;
     const events: WatchEvent[] = [];
@@ -66,6 +66,11 @@ export class Cursor {
     }
     this.advance(changes.at(-1)?.event.object.meta.resourceVersion ?? '');
     return events;
+  }
+
+  /** Lets go of the view's objects, which a watch that only waits would keep in memory. */
+  close(): void {
+    this.#content = undefined;
   }
 
   /** Nothing that it has not taken happened up to this version. */

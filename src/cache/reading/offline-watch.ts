@@ -23,8 +23,10 @@ export async function* offlineWatch(
   const deadline = deadlineOf(request);
   yield* cursor.initialEvents();
   const missed = cursor.take();
+  cursor.close();
   if (!missed) return;
-  yield missed;
+  // An event's bytes are a slice of the whole view's.
+  yield missed.splice(0);
   if (!(await until(() => link.online, link, deadline - performance.now(), request.signal))) return;
 
   const rest = withQuery(request, {

@@ -16,6 +16,9 @@ import { type Moment, momentOf } from './moment.ts';
 import { offlineWatch, type Uplink } from './offline-watch.ts';
 import { select } from './selection.ts';
 
+/** The server refuses some other names outright, and quotes the rest in its own way. */
+const PLAIN_NAME = /^[\w.:@+=, -]*$/;
+
 /** A view that may answer. `holder` has the objects: the view itself, or the shared view that it reads. */
 interface Candidate {
   readonly view: View;
@@ -109,7 +112,8 @@ export class Offline {
       const headers = { 'content-type': contentTypeOf(selection.encoding) };
       return { status: 200, headers, body: selection.shape(found).standalone() };
     }
-    if (view.head.subject.verb === 'list' && covers(granted, scope) && fitsNamespacing(scope, content, true)) {
+    const fits = PLAIN_NAME.test(scope.name) && fitsNamespacing(scope, content, true);
+    if (view.head.subject.verb === 'list' && covers(granted, scope) && fits) {
       const details = { name: scope.name, group: scope.group || undefined, kind: scope.resource };
       return statusResponse(failure(404, 'NotFound', `${qualifiedName(scope)} "${scope.name}" not found`, details));
     }

@@ -2,16 +2,18 @@ import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
 import { frameList } from '../../wire/framing.ts';
 import type { ListHead } from '../../wire/list.ts';
 import { METADATA_ONLY, type TypeMeta } from '../../wire/raw-object.ts';
-import { idOf, type Subject } from '../views/subject.ts';
+import { idOf, isVital, type Subject } from '../views/subject.ts';
 import type { Listing, Views } from '../views/views.ts';
 
 /** A continue token outlives neither etcd's compaction nor this. */
 const PAGE_PATIENCE_MS = 5 * 60_000;
+/** For the node, and again for all others. */
 const MAX_UNFINISHED = 64;
 
 interface Unfinished {
   readonly listing: Listing;
   readonly token: string;
+  readonly vital: boolean;
   readonly timer: NodeJS.Timeout;
 }
 
@@ -40,18 +42,19 @@ export class ListRecorder {
       end: (head): void => {
         const { resourceVersion } = head;
         if (!isForm(subject, itemType(head))) listing.discard();
-        else if (head.continue !== '') this.#keep(id, listing, head.continue);
+        else if (head.continue !== '') this.#keep(id, { listing, token: head.continue, vital: isVital(subject) });
         else listing.commit({ resourceVersion, type: type?.kind ? type : itemType(head), listKind: head.type.kind });
       },
     });
     return { ...framed, body };
   }
 
-  #keep(id: string, listing: Listing, token: string): void {
+  #keep(id: string, list: Omit<Unfinished, 'timer'>): void {
     this.#take(id)?.discard();
-    if (this.#unfinished.size >= MAX_UNFINISHED) this.#take(this.#unfinished.keys().next().value as string)?.discard();
+    const alike = [...this.#unfinished].flatMap(([other, { vital }]) => (vital === list.vital ? other : []));
+    if (alike.length >= MAX_UNFINISHED) this.#take(alike[0] as string)?.discard();
     const timer = setTimeout(() => this.#take(id)?.discard(), PAGE_PATIENCE_MS).unref();
-    this.#unfinished.set(id, { listing, token, timer });
+    this.#unfinished.set(id, { ...list, timer });
   }
 
   #take(id: string): Listing | undefined {

@@ -129,7 +129,10 @@ export class Sharing {
     }
     const view = shared.live;
     const response = view && this.#answer(reading, shared, view);
-    if (response && owner) this.#grant(subjectOf(owner, request, scope, form, encoding), view);
+    if (!response || !owner) return response;
+    const subject = subjectOf(owner, request, scope, form, encoding);
+    this.#grant(subject, view);
+    if (request.verb === 'watch') this.#keepGranted(subject, view, request.signal);
     return response;
   }
 
@@ -154,6 +157,18 @@ export class Sharing {
     const known = views.catalog.get(idOf(subject));
     if (known?.head.source && !known.head.behind) views.confirm(known);
     else views.listing(subject, views.sequence).commit({ resourceVersion: '', source: source.id });
+  }
+
+  /** A list that passes through leaves a copy in place of the grant, which the reader's watch would not keep fresh. */
+  #keepGranted(subject: Subject, source: View, signal: AbortSignal): void {
+    const { views } = this.#context;
+    const id = idOf(subject);
+    if (signal.aborted) return;
+    const stop = views.watch(id, () => {
+      const known = views.catalog.get(id);
+      if (known && !known.head.source) this.#grant(subject, source);
+    });
+    signal.addEventListener('abort', stop);
   }
 }
 

@@ -1,8 +1,20 @@
-import { accessSync, closeSync, constants, mkdirSync, openSync, renameSync, rmSync, statSync } from 'node:fs';
+import {
+  accessSync,
+  closeSync,
+  constants,
+  existsSync,
+  mkdirSync,
+  openSync,
+  renameSync,
+  rmSync,
+  statfsSync,
+  statSync,
+} from 'node:fs';
 import { join } from 'node:path';
+import { pathToFileURL } from 'node:url';
 import Sqlite from 'libsql';
 import type { StoreOptions } from './protocol.ts';
-import { DamageError, loadSeal, type Seal } from './seal.ts';
+import { DamageError, loadSeal, restoreKey, type Seal } from './seal.ts';
 
 /** Raise it, and migrate in the constructor, when a change makes older files read differently. */
 const FORMAT = 1;
@@ -23,6 +35,9 @@ const SETTINGS = `
   PRAGMA cache_size = -256;
   PRAGMA journal_size_limit = 2097152;`;
 
+/** Enough for SQLite to begin its log. */
+const ROOM_BYTES = 256 << 10;
+
 export type Shelf = 'records' | 'views' | 'segments' | 'seal';
 
 export function isDamage(error: unknown): boolean {
@@ -34,13 +49,17 @@ export function isDamage(error: unknown): boolean {
 
 /** The SQLite file: named, sealed values on a few shelves. */
 export class Database {
-  readonly #sqlite: Sqlite.Database;
+  #sqlite!: Sqlite.Database;
   readonly #seal: Seal;
+  readonly #options: StoreOptions;
   readonly #path: string;
   readonly #statements = new Map<string, Sqlite.Statement>();
-  readonly #opened: { inode: number; writable: boolean };
+  readonly #identity: string;
+  /** Why this connection can only read. */
+  readonly #readOnly: Error | undefined;
 
   constructor(options: StoreOptions) {
+    this.#options = options;
     this.#path = pathOf(options);
     if (options.guest) accessSync(this.#path, constants.R_OK);
     else {
@@ -49,14 +68,16 @@ export class Database {
       if (!statSync(this.#path, { throwIfNoEntry: false })) closeSync(openSync(this.#path, 'a', 0o600));
     }
     this.#seal = loadSeal(options);
-    this.#opened = { inode: statSync(this.#path).ino, writable: isWritable(this.#path) };
-    this.#sqlite = new Sqlite(this.#path);
+    this.#identity = identityOf(this.#path);
     try {
-      this.#sqlite.exec(SETTINGS);
-      this.#checkFormat(options);
+      accessSync(this.#path, constants.W_OK);
+      this.#connect(this.#path);
     } catch (error) {
-      this.close();
-      throw error;
+      if (isDamage(error) || takesWrites(this.#path)) throw error;
+      this.#readOnly = new Error(`the disk is full or read-only (${(error as Error).message})`);
+      // Even to read, SQLite would write an index of its log to the disk. Without locks it keeps that in memory.
+      const mode = existsSync(`${this.#path}-wal`) ? 'mode=ro&vfs=unix-none' : 'immutable=1';
+      this.#connect(`${pathToFileURL(this.#path)}?${mode}`, 'PRAGMA locking_mode = EXCLUSIVE;');
     }
   }
 
@@ -70,13 +91,22 @@ export class Database {
 
   /** The file was removed or replaced, or has become writable, which only a new connection sees. */
   get outdated(): boolean {
-    if (statSync(this.#path, { throwIfNoEntry: false })?.ino !== this.#opened.inode) return true;
-    return !this.#opened.writable && isWritable(this.#path);
+    return identityOf(this.#path) !== this.#identity || (this.#readOnly !== undefined && takesWrites(this.#path));
   }
 
   /** Changes when another process commits. */
   get dataVersion(): number {
     return this.#rows<[number]>('PRAGMA data_version')[0]?.[0] ?? 0;
+  }
+
+  checkStructure(): void {
+    this.#sqlite.exec('PRAGMA shrink_memory');
+    const sound = this.#rows<[number]>("SELECT integrity_check = 'ok' FROM pragma_integrity_check(1)")[0]?.[0];
+    if (!sound) throw new DamageError('its structure is damaged');
+  }
+
+  restoreKey(): boolean {
+    return restoreKey(this.#options, this.#seal);
   }
 
   name(text: string): string {
@@ -112,6 +142,7 @@ export class Database {
   }
 
   transaction<T>(mode: 'DEFERRED' | 'IMMEDIATE', work: () => T): T {
+    if (this.#readOnly && mode === 'IMMEDIATE') throw this.#readOnly;
     this.#sqlite.exec(`BEGIN ${mode}`);
     try {
       const result = work();
@@ -127,6 +158,17 @@ export class Database {
   close(): void {
     this.#statements.clear();
     this.#sqlite.close();
+  }
+
+  #connect(location: string, settings = ''): void {
+    this.#sqlite = new Sqlite(location);
+    try {
+      this.#sqlite.exec(settings + SETTINGS);
+      this.#checkFormat(this.#options);
+    } catch (error) {
+      this.close();
+      throw error;
+    }
   }
 
   #checkFormat({ guest }: StoreOptions): void {
@@ -160,10 +202,16 @@ function pathOf({ directory }: StoreOptions): string {
   return join(directory, 'cache.db');
 }
 
-function isWritable(path: string): boolean {
+function identityOf(path: string): string {
+  const stats = statSync(path, { throwIfNoEntry: false });
+  return `${stats?.dev} ${stats?.ino}`;
+}
+
+function takesWrites(path: string): boolean {
   try {
     accessSync(path, constants.W_OK);
-    return true;
+    const { bavail, bsize } = statfsSync(path);
+    return bavail * bsize >= ROOM_BYTES;
   } catch {
     return false;
   }

@@ -1,10 +1,10 @@
 import { Database, isDamage } from './database.ts';
 import { Listing, Logs } from './logs.ts';
-import type { Calls, Committed, Snapshot, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
+import type { Calls, Committed, Part, Snapshot, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
 import { DamageError } from './seal.ts';
 
 /** Compressed lists that wait in memory for their end. */
-const MAX_STAGED_BYTES = 64 << 20;
+const MAX_STAGED_BYTES = { vital: 64 << 20, other: 16 << 20 };
 /** Checks without a list, after which the indexes are let go. */
 const IDLE_CHECKS = 30;
 
@@ -12,12 +12,15 @@ const IDLE_CHECKS = 30;
 export class Disk implements Calls {
   readonly #options: StoreOptions;
   #file: { db: Database; logs: Logs; dataVersion: number } | undefined;
-  /** A listing that failed stays as `undefined`, so that its remainder is not taken for all of it. */
-  readonly #listings = new Map<number, Listing | undefined>();
-  /** Views that missed a write. The file's copy is never read or extended, and goes with the next commit. */
+  /** The one that has waited longest for its next part comes first. */
+  readonly #listings = new Map<number, Listing>();
+  #stored = new Set<string>();
+  /** Those that missed a write or are damaged. The file's copy is never read or extended, and goes with the next commit. */
   readonly #lost = new Set<string>();
   /** Damage that no write gets past. */
   #corruption: unknown;
+  /** A read has met damage, which seldom comes alone. */
+  #suspect = false;
   #idleChecks = 0;
 
   constructor(options: StoreOptions) {
@@ -29,29 +32,38 @@ export class Disk implements Calls {
     try {
       if (this.#corruption && mayDiscard) throw this.#corruption;
       if (this.#file?.db.outdated) this.close();
-      return this.#file && this.#file.db.dataVersion === this.#file.dataVersion ? undefined : this.#snapshot();
+      const damage = this.#file?.db.restoreKey() ? ['the key file was lost, and has been written again'] : [];
+      if (this.#suspect && mayDiscard) {
+        this.#suspect = false;
+        this.#file?.db.checkStructure();
+        damage.push('a view has failed its check, so all are being checked');
+      }
+      const same = this.#file && this.#file.db.dataVersion === this.#file.dataVersion && damage.length === 0;
+      return same ? undefined : this.#snapshot(damage);
     } catch (error) {
       // In an outage a file that is partly readable is worth more than an empty one.
       if (!isDamage(error) || this.#options.guest || (this.#file && !mayDiscard)) throw error;
       this.close();
       const kept = Database.setAside(this.#options);
       this.#corruption = undefined;
-      const snapshot = this.#snapshot();
-      snapshot.damage.push(`the cache file is unusable (${(error as Error).message}) and was moved to ${kept}`);
-      return snapshot;
+      return this.#snapshot([`the cache file is unusable (${(error as Error).message}) and was moved to ${kept}`]);
     }
   }
 
-  stage(id: number, view: string, entries: ArrayBuffer): void {
-    const listing = this.#listings.has(id) ? this.#listings.get(id) : new Listing();
-    this.#listings.set(id, undefined);
+  /** Where a part failed, or went to a thread that has died, the remainder must not be taken for the whole. */
+  stage(id: number, view: string, entries: ArrayBuffer, { continued, vital = false }: Part = {}): void {
+    const listing = continued ? this.#listings.get(id) : new Listing(vital);
+    this.discard(id);
     this.#idleChecks = 0;
     if (!listing) return;
     listing.add(Buffer.from(entries), this.#lost.has(view) ? new Map() : this.#open().logs.index(view));
-    const held = [...this.#listings.values()].reduce((sum, other) => sum + (other?.heldBytes ?? 0), listing.heldBytes);
-    if (held > MAX_STAGED_BYTES)
-      throw new Error(`lists of more than ${MAX_STAGED_BYTES} bytes, compressed, are not cached`);
     this.#listings.set(id, listing);
+    let room = MAX_STAGED_BYTES[vital ? 'vital' : 'other'];
+    for (const [otherId, other] of [...this.#listings].reverse()) {
+      if (other.vital !== vital) continue;
+      if (other.heldBytes > room) this.discard(otherId);
+      else room -= other.heldBytes;
+    }
   }
 
   discard(id: number): void {
@@ -70,10 +82,15 @@ export class Disk implements Calls {
         }
         return this.#writeViews(logs, views);
       });
+      const removed = views.flatMap(({ id, head }) => (head ? [] : id));
+      for (const id of [...this.#lost, ...removed, ...committed.lost]) this.#stored.delete(id);
+      for (const [id] of committed.storedBytes) this.#stored.add(id);
       this.#lost.clear();
       return committed;
     } catch (error) {
-      for (const view of views) if (view.listing || view.events || !view.head) this.#lost.add(view.id);
+      for (const { id, head, listing, events } of views) {
+        if (this.#stored.has(id) && (listing || events || !head)) this.#lost.add(id);
+      }
       this.#file?.logs.forgetIndexes();
       if (isDamage(error)) this.#corruption = error;
       throw error;
@@ -112,9 +129,18 @@ export class Disk implements Calls {
   }
 
   #reading<T>(view: string, read: (logs: Logs) => T): T {
-    if (this.#lost.has(view)) throw new Error('the view missed a write');
+    if (this.#lost.has(view)) throw new DamageError('the view missed a write, or is damaged');
     const { db, logs } = this.#open();
-    return db.transaction('DEFERRED', () => read(logs));
+    try {
+      return db.transaction('DEFERRED', () => read(logs));
+    } catch (error) {
+      if (isDamage(error) && this.#stored.has(view) && !this.#options.guest) {
+        // The next list must not take its objects for stored already.
+        this.#lost.add(view);
+        this.#suspect = true;
+      }
+      throw error;
+    }
   }
 
   #open(): { db: Database; logs: Logs } {
@@ -122,7 +148,7 @@ export class Disk implements Calls {
     return this.#file;
   }
 
-  #snapshot(): Snapshot {
+  #snapshot(damage: string[]): Snapshot {
     const db = this.#file?.db ?? new Database(this.#options);
     try {
       const logs = new Logs(db);
@@ -132,11 +158,12 @@ export class Disk implements Calls {
       const damagedRecords = rows.flatMap(([name, value]) => (value ? [] : [name]));
       const count = damaged.length + damagedRecords.length;
       this.#file = { db, logs, dataVersion };
+      this.#stored = new Set(views.map(({ id }) => id));
       if (count > 0 && !this.#options.guest) this.#removeDamaged(damaged, damagedRecords);
       return {
         records: rows.flatMap(([, value]) => (value ? [JSON.parse(value.toString())] : [])),
         views: views.filter(({ id }) => !this.#lost.has(id)),
-        damage: count > 0 ? [`records that fail their check: ${count}`] : [],
+        damage: count > 0 ? [...damage, `records that fail their check: ${count}`] : damage,
       };
     } catch (error) {
       if (!this.#file) db.close();

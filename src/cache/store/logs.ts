@@ -20,7 +20,11 @@ interface Manifest {
   storedBytes: number;
   /** `storedBytes` when the log held each object once. */
   baseBytes: number;
+  /** Of all its segments. A disk that loses writes can bring back an earlier segment of the same name, seal and all. */
+  checksum: number;
 }
+
+const EMPTY = { rawBytes: 0, storedBytes: 0, checksum: 0 };
 
 /** Entries, packed and compressed, behind their packed length. */
 type Segment = Buffer;
@@ -34,6 +38,8 @@ export class Listing {
   readonly unchanged: string[] = [];
   readonly segments: Segment[] = [];
   heldBytes = 0;
+
+  constructor(readonly vital: boolean) {}
 
   add(packed: Buffer, known: Index): void {
     const entries = unpack(packed);
@@ -137,7 +143,7 @@ export class Logs {
     let manifest: Manifest;
     if (listing.unchanged.length === 0) {
       this.remove(id);
-      manifest = { id, head, historyFrom: '', first: 0, next: 0, rawBytes: 0, storedBytes: 0, baseBytes: 0 };
+      manifest = { id, head, historyFrom: '', first: 0, next: 0, baseBytes: 0, ...EMPTY };
       for (const segment of listing.segments) this.#append(manifest, segment);
       manifest.baseBytes = manifest.storedBytes;
     } else {
@@ -159,30 +165,32 @@ export class Logs {
   /** Newest first, so that one pass and one segment in memory are enough. */
   #compact(manifest: Manifest): void {
     const old = { ...manifest };
-    Object.assign(manifest, { first: old.next, rawBytes: 0, storedBytes: 0, historyFrom: old.head.resourceVersion });
+    Object.assign(manifest, EMPTY, { first: old.next, historyFrom: old.head.resourceVersion });
     const seen = new Set<string>();
     let kept: Entry[] = [];
     let keptBytes = 0;
-    for (let number = old.next - 1; number >= old.first; number--) {
-      for (const entry of unpack(decompress(this.#segment(old, number))).reverse()) {
+    for (const segment of this.#segments(old, 'newest first')) {
+      for (const entry of unpack(decompress(segment)).reverse()) {
         if (!seen.has(entry.key) && !removes(entry)) {
           kept.push({ change: 'LISTED', key: entry.key, bytes: Buffer.from(entry.bytes) });
           keptBytes += entry.bytes.length;
         }
         seen.add(entry.key);
       }
-      if (keptBytes >= SEGMENT_BYTES || (number === old.first && kept.length > 0)) {
+      if (keptBytes >= SEGMENT_BYTES) {
         this.#append(manifest, compress(pack(kept)));
         kept = [];
         keptBytes = 0;
       }
     }
+    if (kept.length > 0) this.#append(manifest, compress(pack(kept)));
     this.#db.remove('segments', this.#segmentName(old, old.first), this.#segmentName(old, old.next - 1));
     manifest.baseBytes = manifest.storedBytes;
   }
 
   #append(manifest: Manifest, segment: Segment): void {
     this.#db.put('segments', this.#segmentName(manifest, manifest.next++), segment);
+    manifest.checksum ^= crc32(segment, manifest.next - 1);
     manifest.rawBytes += segment.readUInt32BE(0);
     manifest.storedBytes += segment.length + ROW_BYTES;
   }
@@ -193,14 +201,18 @@ export class Logs {
     return JSON.parse(value.toString());
   }
 
-  *#segments(manifest: Manifest): Generator<Segment> {
-    for (let number = manifest.first; number < manifest.next; number++) yield this.#segment(manifest, number);
-  }
-
-  #segment(manifest: Manifest, number: number): Segment {
-    const segment = this.#db.get('segments', this.#segmentName(manifest, number));
-    if (!segment) throw new DamageError('a part of the view is missing');
-    return segment;
+  /** They count only once the last has come with no error. */
+  *#segments(manifest: Manifest, order?: 'newest first'): Generator<Segment> {
+    const { first, next } = manifest;
+    let checksum = 0;
+    for (let step = 0; step < next - first; step++) {
+      const number = order ? next - 1 - step : first + step;
+      const segment = this.#db.get('segments', this.#segmentName(manifest, number));
+      if (!segment) throw new DamageError('a part of the view is missing');
+      checksum ^= crc32(segment, number);
+      yield segment;
+    }
+    if (checksum !== manifest.checksum) throw new DamageError('a part of the view is from another time');
   }
 
   #segmentName({ id }: Manifest, number: number): string {

@@ -54,10 +54,17 @@ export interface ViewLog {
   readonly entries: ArrayBuffer;
 }
 
+export interface Part {
+  /** Not the first of its listing. */
+  readonly continued?: boolean;
+  /** Of a view that the node owns. Other views never take its room. */
+  readonly vital?: boolean;
+}
+
 export interface Calls {
   /** Opens the file if need be. Answers with its content when that is not what this thread last left there. */
   check(mayDiscard: boolean): Snapshot | undefined;
-  stage(listing: number, view: string, entries: ArrayBuffer): void;
+  stage(listing: number, view: string, entries: ArrayBuffer, part?: Part): void;
   discard(listing: number): void;
   commit(records: TableRecord[], views: ViewWrite[]): Committed;
   read(view: string): ViewLog;
@@ -67,4 +74,4 @@ export interface Calls {
 
 export type Call = { [Name in keyof Calls]: [Name, ...Parameters<Calls[Name]>] }[keyof Calls];
 
-export type Reply = { readonly result: unknown } | { readonly error: string };
+export type Reply = { readonly result: unknown } | { readonly error: string; readonly damage: boolean };

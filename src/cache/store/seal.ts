@@ -17,7 +17,7 @@ export class Seal {
   readonly #key: Buffer;
   readonly #namingKey: Buffer;
 
-  constructor(secret: Buffer) {
+  constructor(readonly secret: Buffer) {
     const keys = Buffer.from(hkdfSync('sha256', secret, '', 'kube-outpost store', 64));
     this.#key = keys.subarray(0, 32);
     this.#namingKey = keys.subarray(32);
@@ -50,14 +50,26 @@ export class Seal {
 export function loadSeal({ directory, keyFile, guest }: StoreOptions): Seal {
   const path = keyFile ?? join(directory, 'key');
   if (!keyFile && !guest && (!existsSync(path) || readSecret(path).length < MIN_KEY_BYTES)) {
-    writeFileSync(`${path}.new`, `${randomBytes(32).toString('hex')}\n`, { mode: 0o600, flush: true });
-    renameSync(`${path}.new`, path);
+    writeSecret(path, Buffer.from(randomBytes(32).toString('hex')));
   }
   const secret = readSecret(path);
   if (secret.length < MIN_KEY_BYTES) {
     throw new Error(`the key in ${path} is shorter than ${MIN_KEY_BYTES} bytes; make one with: openssl rand -hex 32`);
   }
   return new Seal(secret);
+}
+
+/** Writes the hub's own key again where its file has lost it, which only the next start would show. */
+export function restoreKey({ directory, keyFile, guest }: StoreOptions, { secret }: Seal): boolean {
+  const path = join(directory, 'key');
+  if (keyFile || guest || (existsSync(path) && readSecret(path).equals(secret))) return false;
+  writeSecret(path, secret);
+  return true;
+}
+
+function writeSecret(path: string, secret: Buffer): void {
+  writeFileSync(`${path}.new`, `${secret.toString('latin1')}\n`, { encoding: 'latin1', mode: 0o600, flush: true });
+  renameSync(`${path}.new`, path);
 }
 
 /** Saving the file again with a BOM or another line ending must not make it another key. */

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Log } from '../../telemetry.ts';
 import { type Entry, pack, SEGMENT_BYTES } from './entries.ts';
-import type { Head, Snapshot, StoredView, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
+import type { Head, Part, Snapshot, StoredView, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
 import { Table } from './table.ts';
 import { DiskThread } from './thread.ts';
 
@@ -11,14 +11,17 @@ const COMMIT_DELAY_MS = 500;
 const CHECK_INTERVAL_MS = 2000;
 const STALL_MS = 3000;
 /** What may wait for a slow disk. Past it views are given up, since the live path never waits. */
-const MAX_BACKLOG_BYTES = 32 << 20;
+const MAX_BACKLOG_BYTES = { vital: 32 << 20, other: 16 << 20 };
 
 /** What the store tells the keeper of the views. */
 export interface StoreListener {
   /** These are all the views that the file holds. `first` marks what an earlier run left. */
   found(views: StoredView[], first: boolean): void;
   stored(id: string, bytes: number): void;
-  lost(id: string): void;
+  /** Without an error, the store has reported the cause itself. */
+  lost(id: string, error?: Error): void;
+  /** The disk takes writes again. These views' heads did not reach it. */
+  recovered(missed: string[]): void;
   /** The views could be read again from the server, so a damaged file may be given up. */
   canRefill(): boolean;
 }
@@ -50,6 +53,7 @@ export class Store {
   #listener: StoreListener | undefined;
   #records = new Map<string, [table: string, key: string]>();
   #views = new Map<string, PendingView>();
+  readonly #missed = new Set<string>();
   #backlogBytes = 0;
   #pendingBytes = 0;
   #listings = 0;
@@ -67,7 +71,7 @@ export class Store {
   /** Never rejects: a store that cannot be opened is empty, says why in `problem`, and keeps trying. */
   async open(listener?: StoreListener): Promise<void> {
     this.#listener = listener;
-    this.#checkTimer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS).unref();
+    if (!this.#guest) this.#checkTimer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS).unref();
     await this.#unlessStalled(this.#check(), 5 * STALL_MS).catch((error) => this.#report(error));
   }
 
@@ -77,14 +81,17 @@ export class Store {
     return table as Table<T>;
   }
 
-  stage(view: string): Staging {
+  /** A `vital` view is the node's. Other views never take its room. */
+  stage(view: string, vital: boolean): Staging {
     const id = ++this.#listings;
     let entries: Entry[] = [];
     let bytes = 0;
     let overflowed = false;
+    let continued = false;
     const send = (): void => {
-      overflowed ||= this.#overflows(bytes);
-      if (!overflowed) this.#sendStaged(id, view, pack(entries).buffer);
+      overflowed ||= this.#overflows(bytes, vital);
+      if (!overflowed) this.#sendStaged(id, view, pack(entries).buffer, { continued, vital });
+      continued = true;
       entries = [];
       bytes = 0;
     };
@@ -106,9 +113,9 @@ export class Store {
   }
 
   /** Saves a view's head, with the events that led to it. */
-  update(view: string, head: Head, events: readonly Entry[] = []): void {
+  update(view: string, head: Head, vital: boolean, events: readonly Entry[] = []): void {
     const bytes = events.reduce((sum, entry) => sum + entry.bytes.length, 0);
-    if (bytes > 0 && this.#overflows(bytes)) {
+    if (bytes > 0 && this.#overflows(bytes, vital)) {
       this.#giveUp(view);
       return;
     }
@@ -171,21 +178,19 @@ export class Store {
 
   #giveUp(view: string): void {
     this.remove(view);
-    this.#listener?.lost(view);
+    this.#listener?.lost(view, new Error('the disk does not keep up'));
   }
 
-  #overflows(bytes: number): boolean {
-    const overflows = this.#backlogBytes + this.#pendingBytes + bytes > MAX_BACKLOG_BYTES;
-    if (overflows) this.#report(new Error('the disk does not keep up'));
-    return overflows;
+  #overflows(bytes: number, vital: boolean): boolean {
+    return this.#backlogBytes + this.#pendingBytes + bytes > MAX_BACKLOG_BYTES[vital ? 'vital' : 'other'];
   }
 
-  #sendStaged(id: number, view: string, packed: ArrayBuffer): void {
+  #sendStaged(id: number, view: string, packed: ArrayBuffer, part: Part): void {
     // Each call also costs memory of its own, however little it carries.
     const bytes = packed.byteLength + 1024;
     this.#backlogBytes += bytes;
     this.#thread
-      .call('stage', [id, view, packed], [packed])
+      .call('stage', [id, view, packed, part], [packed])
       .catch((error) => this.#report(error))
       .finally(() => {
         this.#backlogBytes -= bytes;
@@ -223,15 +228,17 @@ export class Store {
     try {
       const buffers = views.flatMap(({ events }) => events ?? []);
       const { storedBytes, lost } = await this.#thread.call('commit', [records, views], buffers);
-      if (this.problem) this.#log.info({}, 'the cache is being saved again');
-      this.problem = undefined;
       for (const [id, size] of storedBytes) this.#listener?.stored(id, size);
-      for (const id of lost) this.#listener?.lost(id);
+      for (const id of lost) this.#listener?.lost(id, new Error('it is damaged, or too large'));
+      if (this.problem) this.#recover();
       return undefined;
     } catch (error) {
       this.#report(error);
       for (const [name, place] of keys) this.#records.set(name, place);
-      for (const { id, listing, events } of views) if (listing || events) this.#listener?.lost(id);
+      for (const { id, head, listing, events } of views) {
+        if (listing || events) this.#listener?.lost(id);
+        else if (head) this.#missed.add(id);
+      }
       return error;
     } finally {
       this.#backlogBytes -= bytes;
@@ -266,6 +273,14 @@ export class Store {
       if (!this.#records.has(`${table}/${key}`)) this.table(table).restore(key, value);
     }
     this.#listener?.found(views, first);
+  }
+
+  #recover(): void {
+    const missed = [...this.#missed];
+    this.#missed.clear();
+    this.problem = undefined;
+    this.#log.info({}, 'the cache is being saved again');
+    this.#listener?.recovered(missed);
   }
 
   #report(error: unknown): void {

@@ -1,6 +1,7 @@
 import { createRequire } from 'node:module';
 import { Worker } from 'node:worker_threads';
 import type { Calls, Reply, StoreOptions } from './protocol.ts';
+import { DamageError } from './seal.ts';
 
 interface Waiting {
   readonly since: number;
@@ -50,7 +51,7 @@ export class DiskThread {
     let failure = new Error('the store is closed');
     worker.on('message', (reply: Reply) => {
       const waiting = this.#waiting.shift();
-      if ('error' in reply) waiting?.reject(new Error(reply.error));
+      if ('error' in reply) waiting?.reject(new (reply.damage ? DamageError : Error)(reply.error));
       else waiting?.resolve(reply.result as never);
     });
     worker.on('error', (error) => {

@@ -1,4 +1,5 @@
 import { parentPort, workerData } from 'node:worker_threads';
+import { isDamage } from './database.ts';
 import { Disk } from './disk.ts';
 import type { Call, Reply, ViewLog } from './protocol.ts';
 
@@ -13,7 +14,7 @@ parentPort?.on('message', ([name, ...args]: Call) => {
     if (name === 'read') buffers.push((result as ViewLog).entries);
     reply = { result };
   } catch (error) {
-    reply = { error: (error as Error).message };
+    reply = { error: (error as Error).message, damage: isDamage(error) };
   }
   parentPort?.postMessage(reply, buffers);
 });

@@ -44,16 +44,15 @@ export class Upkeep {
 
   /** The link has been up for this much longer. */
   async run(seconds: number): Promise<void> {
-    const { views, pace } = this.#context;
+    const { views } = this.#context;
     views.onlineSeconds += seconds;
+    this.saveShared();
     const needs = await this.#survey(seconds);
     const all = views.catalog.all();
     const sources = new Set(all.map(({ head }) => head.source));
     for (const view of all) {
       const pinned = views.memory.pinned.has(view.id);
       if (pinned || views.watchers(view.id) > 0 || sources.has(view.id)) views.use(view);
-      if (pinned && view.unsaved && view.content && views.saving && pace.start(view.id))
-        views.saveAgain(view, view.content);
       if (this.#reliance && isReliedOn(view, this.#reliance)) {
         views.use(view);
         if (view.head.ofPod || view.head.subject.owner === NODE.owner) continue;
@@ -63,8 +62,18 @@ export class Upkeep {
     }
     if (needs) await this.#refresher.tend(needs);
     if (this.#unverified.length === 0 && views.onlineSeconds % VERIFY_SECONDS < seconds) this.#unverified = all;
-    for (const view of this.#unverified.splice(0, Math.ceil((2 * all.length * seconds) / VERIFY_SECONDS))) {
-      if (view.storedBytes > 0) await views.verify(view);
+    await this.verify(this.#unverified.splice(0, Math.ceil((2 * all.length * seconds) / VERIFY_SECONDS)));
+  }
+
+  async verify(some: View[] = this.#context.views.catalog.all()): Promise<void> {
+    for (const view of some) if (view.storedBytes > 0) await this.#context.views.verify(view);
+  }
+
+  /** Shared views that the disk has lost are still in memory, and so is who may read them. */
+  saveShared(): void {
+    const { views, pace } = this.#context;
+    for (const view of views.saving ? views.catalog.all() : []) {
+      if (view.unsaved && views.isInMemory(view) && pace.start(view.id)) views.saveAgain(view);
     }
   }
 

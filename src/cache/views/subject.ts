@@ -1,6 +1,7 @@
 import { type ApiRequest, header } from '../../kube/handler.ts';
 import { splitUrl, withQuery } from '../../kube/request.ts';
 import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
+import { NODE } from '../callers/identity.ts';
 import type { Scope } from './scope.ts';
 
 /** The caller and agent that asked. */
@@ -42,6 +43,11 @@ export function idOf({ owner, agent, verb, scope, form, encoding, request }: Sub
   const { group, version, resource, namespace, name, labelSelector, fieldSelector } = scope;
   const question = [verb, group, version, resource, namespace, name, labelSelector, fieldSelector];
   return JSON.stringify([owner, agent, ...question, form, request ?? encoding]);
+}
+
+/** Whether it is the node's, which no pod may crowd out. */
+export function isVital({ owner }: Owner): boolean {
+  return owner === NODE.owner;
 }
 
 export function acceptedBy(request: ApiRequest): MediaRange[] {

@@ -45,7 +45,7 @@ export interface View {
   unsaved?: boolean;
   content?: Content;
   /** The read from disk that is under way, and the events that came since it began. */
-  loading?: { readonly done: Promise<void>; readonly missed: WatchEvent[] };
+  loading?: { readonly done: Promise<'failed' | undefined>; readonly missed: WatchEvent[] };
 }
 
 export function replay({ subject, type }: ViewHead, { entries, historyFrom }: ViewLog): Content {

@@ -4,12 +4,13 @@ import type { RawObject } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
 import type { Change, Entry } from '../store/entries.ts';
 import type { StoredView } from '../store/protocol.ts';
+import { DamageError } from '../store/seal.ts';
 import type { Store } from '../store/store.ts';
 import { Catalog, join, leave } from './catalog.ts';
 import { Content, detached } from './content.ts';
 import { Memory } from './memory.ts';
 import { keyOf } from './scope.ts';
-import { idOf, type Subject } from './subject.ts';
+import { idOf, isVital, type Subject } from './subject.ts';
 import { type Description, replay, type View, type ViewHead } from './view.ts';
 
 /** A use is saved only once it is this much later than the last, so that reading does not wear the disk. */
@@ -28,6 +29,10 @@ export interface ViewHooks {
   grown?(view: View): void;
   /** Objects may have left it. */
   shrunk?(view: View): void;
+  /** The disk takes writes again. */
+  recovered?(): void;
+  /** The file is not as the store left it. */
+  disturbed?(): void;
 }
 
 /** All views, and the only ways in which they change. Each change goes to the store, and to memory if it is there. */
@@ -47,6 +52,7 @@ export class Views {
   readonly #log: Log;
   readonly #watchers = new Map<string, Set<() => void>>();
   readonly #savedUse = new WeakMap<View, number>();
+  #canRefill = (): boolean => false;
 
   constructor(store: Store, log: Log) {
     this.#store = store;
@@ -59,10 +65,15 @@ export class Views {
   }
 
   open(canRefill: () => boolean): Promise<void> {
+    this.#canRefill = canRefill;
     return this.#store.open({
       canRefill,
       found: (views, first) => this.#found(views, first),
-      lost: (id) => this.#lose(this.catalog.get(id)),
+      lost: (id, error) => this.#lose(this.catalog.get(id), error),
+      recovered: (missed): void => {
+        for (const view of missed.flatMap((id) => this.catalog.get(id) ?? [])) this.save(view);
+        this.hooks.recovered?.();
+      },
       stored: (id, bytes): void => {
         const view = this.catalog.get(id);
         if (!view || view.unsaved) return;
@@ -75,7 +86,7 @@ export class Views {
   /** `askedAt` is the `sequence` when the request left. */
   listing(subject: Subject, askedAt: number): Listing {
     const id = idOf(subject);
-    const staging = this.#store.stage(id);
+    const staging = this.#store.stage(id, isVital(subject));
     const content = this.memory.pinned.has(id) ? new Content() : undefined;
     return {
       add: (object): void => {
@@ -160,13 +171,19 @@ export class Views {
 
   save(view: View, events?: Entry[]): void {
     this.#savedUse.set(view, view.head.usedAt);
-    if (!view.unsaved) this.#store.update(view.id, view.head, events);
+    if (!view.unsaved) this.#store.update(view.id, view.head, isVital(view.head.subject), events);
+  }
+
+  /** Whether it needs no disk: a shared view, or a reader's leave to read one. */
+  isInMemory({ id, head, content }: View): boolean {
+    return head.source !== undefined || (content !== undefined && this.memory.pinned.has(id));
   }
 
   /** Writes a view that the disk lost from memory again. */
-  saveAgain(view: View, content: Content): void {
-    const staging = this.#store.stage(view.id);
-    for (const [key, object] of content.entries()) staging.add({ change: 'LISTED', key, bytes: object.listItem() });
+  saveAgain(view: View): void {
+    const staging = this.#store.stage(view.id, isVital(view.head.subject));
+    for (const [key, object] of view.content?.entries() ?? [])
+      staging.add({ change: 'LISTED', key, bytes: object.listItem() });
     view.unsaved = false;
     staging.replace({ ...view.head });
   }
@@ -206,7 +223,7 @@ export class Views {
   async content(view: View): Promise<Content | undefined> {
     while (!view.content && !view.head.behind) {
       if (view.unsaved) this.fallBehind(view);
-      else await (view.loading ?? this.#load(view)).done;
+      else if ((await (view.loading ?? this.#load(view)).done) === 'failed') break;
     }
     if (view.content) this.memory.read(view);
     return view.content;
@@ -215,7 +232,7 @@ export class Views {
   /** Checks the view's copy on disk, so that damage is mended before an outage finds it. */
   async verify(view: View): Promise<void> {
     const { head } = view;
-    await this.#store.verify(view.id).catch((error) => view.head === head && this.#lose(view, error));
+    await this.#store.verify(view.id).catch((error) => view.head === head && this.#unreadable(view, error));
   }
 
   /** Counts a watch that feeds the view. `alert` is called when something else changes it. */
@@ -232,7 +249,7 @@ export class Views {
     const missed: WatchEvent[] = [];
     const current = (): boolean => view.loading?.missed === missed;
     const done = this.#store.read(view.id).then(
-      (log) => {
+      (log): undefined => {
         if (!current()) return;
         const content = replay(view.head, log);
         for (const event of missed) content.apply(keyOf(event.object.meta), detached(event, event.object.listItem()));
@@ -240,20 +257,27 @@ export class Views {
         if (compareVersions(log.head.resourceVersion, view.head.resourceVersion) > 0) view.head = log.head as ViewHead;
         Object.assign(view, { content, loading: undefined });
       },
-      (error) => (current() ? this.#lose(view, error) : undefined),
+      (error) => (current() ? this.#unreadable(view, error) : undefined),
     );
     view.loading = { done, missed };
     return view.loading;
   }
 
+  /** In an outage only damage costs a view: a disk that failed this read may answer the next. */
+  #unreadable(view: View, error: Error): 'failed' {
+    view.loading = undefined;
+    if (error instanceof DamageError || this.#canRefill()) this.#lose(view, error);
+    else this.#log.error({ problem: error.message }, 'the cache cannot be read');
+    return 'failed';
+  }
+
   #lose(view: View | undefined, error?: Error): void {
     if (!view || view.unsaved) return;
     const { agent, scope } = view.head.subject;
-    if (error)
-      this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is unreadable');
+    if (error) this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is lost');
     this.losses++;
     this.#unsave(view);
-    if (!view.content || !this.memory.pinned.has(view.id)) this.fallBehind(view);
+    if (!this.isInMemory(view)) this.fallBehind(view);
     this.#alert(view.id);
   }
 
@@ -267,8 +291,10 @@ export class Views {
     const missing = new Set(this.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
     for (const { id, head, storedBytes } of stored) {
       const known = this.catalog.get(id);
-      if (known) missing.delete(known);
-      else if (first) {
+      // A copy of another size is from another time, and what is appended to it would leave a gap.
+      if (known?.storedBytes === storedBytes) missing.delete(known);
+      else if (known ? known.unsaved : !first) this.#store.remove(id);
+      else if (!known) {
         const view: View = { id, head: head as ViewHead, storedBytes: 0 };
         this.catalog.add(view);
         this.#resize(view, storedBytes);
@@ -277,9 +303,10 @@ export class Views {
       }
     }
     for (const view of missing) {
-      if (this.memory.pinned.has(view.id)) this.#lose(view);
+      if (this.memory.pinned.has(view.id) || (view.head.source && this.watchers(view.id) > 0)) this.#lose(view);
       else this.remove(view);
     }
+    if (!first) this.hooks.disturbed?.();
   }
 
   #resize(view: View, bytes: number): void {

@@ -115,6 +115,50 @@ test('a list that another one overtook is given up rather than mixed with it', (
   expect(() => store.read('view')).toThrow('missing');
 });
 
+test('a list whose first part went to a thread that has died is not taken for whole', () => {
+  const { disk } = open();
+  disk.stage(1, 'view', pack([entry('LISTED', 'z', 'last')]).buffer, { continued: true });
+  const head = { resourceVersion: '1' };
+  expect(disk.commit([], [{ id: 'view', head, listing: { id: 1, ...head } }]).lost).toEqual(['view']);
+});
+
+test("pods' unfinished lists push out each other, and never the node's", () => {
+  const { disk } = open();
+  const part = () => pack([{ change: 'LISTED', key: 'a', bytes: randomBytes(6 << 20) }]).buffer;
+  const ids = ['node', 'pod-1', 'pod-2', 'pod-3'];
+  for (const [number, id] of ids.entries()) disk.stage(number, id, part(), { vital: id === 'node' });
+  const head = { resourceVersion: '1' };
+  const writes = ids.map((id, number) => ({ id, head, listing: { id: number, ...head } }));
+  expect(disk.commit([], writes).lost).toEqual(['pod-1']);
+});
+
+test('a segment that a lost write brings back makes its view unknown, though its seal is good', () => {
+  const store = open();
+  store.list('view', { a: 'old' });
+  const sqlite = new Sqlite(store.file);
+  sqlite.exec('CREATE TABLE earlier AS SELECT * FROM segments');
+  store.list('view', { b: 'new' });
+  sqlite.exec('REPLACE INTO segments SELECT * FROM earlier');
+  expect(() => store.read('view')).toThrow('from another time');
+});
+
+test('after a read has met damage, the next list writes the objects that did not change too', () => {
+  const store = open();
+  store.list('view', { a: 'same' });
+  new Sqlite(store.file).exec('UPDATE segments SET value = zeroblob(64)');
+  expect(() => store.read('view')).toThrow('fails its check');
+  store.list('view', { a: 'same' });
+  expect(store.read('view')).toEqual({ a: 'same' });
+});
+
+test('a key that is lost under a running store is written again', () => {
+  const { disk, directory, list } = open();
+  list('view', { a: 'kept' });
+  rmSync(join(directory, 'key'));
+  expect(disk.check(false)?.damage).toEqual([expect.stringContaining('key')]);
+  expect(open({ directory }).read('view')).toEqual({ a: 'kept' });
+});
+
 test('with any bit flipped or the file cut short, the store opens and each view is whole or unknown', () => {
   const original = open();
   const views = { one: { a: noise(2000), b: noise(2000) }, two: { c: noise(500) } };
