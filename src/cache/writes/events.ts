@@ -136,6 +136,8 @@ export class EventRelay {
 }
 
 function isEventWrite(request: ApiRequest): boolean {
+  // No real Event is large enough to come as a stream, and holding those would let one pod fill the memory.
+  if (!Buffer.isBuffer(request.body)) return false;
   const { verb, target, caller, impersonating } = request;
   if (target?.resource !== 'events' || verb !== (target.name === '' ? 'create' : 'patch')) return false;
   if (!['', 'events.k8s.io'].includes(target.group) || target.version !== 'v1') return false;
