@@ -31,7 +31,7 @@ export function filterAnswer(
   lane: Lane,
   next: Handler,
 ): ApiResponse | Promise<ApiResponse> {
-  if (request.verb === 'list' || request.verb === 'deletecollection') return filterList(response, lane);
+  if (request.verb === 'list' || request.verb === 'deletecollection') return filterList(request, response, lane);
   if (request.verb !== 'watch') return filterObject(request, response, lane.chain());
   const watch = frameWatch(response);
   if (!watch) return response;
@@ -42,7 +42,7 @@ export function filterAnswer(
   };
 }
 
-function filterList(response: ApiResponse, lane: Lane): ApiResponse {
+function filterList(request: ApiRequest, response: ApiResponse, lane: Lane): ApiResponse {
   const history = lane.history();
   const list = history && frameList(response);
   if (!list) return response;
@@ -50,7 +50,7 @@ function filterList(response: ApiResponse, lane: Lane): ApiResponse {
   const body = (chain.idle ? list.body : list.body.rewrite((item) => chain.apply(item))).observe({
     items: () => {},
     end: ({ resourceVersion }) => {
-      history.listed(resourceVersion);
+      history.listed(resourceVersion, request.options.resourceVersion);
       history.served(chain, resourceVersion);
     },
   });

@@ -1,8 +1,8 @@
-import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
+import type { ApiRequest, Handler } from '../kube/handler.ts';
 import { parseQuestion, pathOf, type Target } from '../kube/request.ts';
 import { compareVersions } from '../kube/resource-version.ts';
 import { StatusError } from '../kube/status.ts';
-import { contentTypeOf, type Encoding, parseAccept } from '../wire/encoding.ts';
+import { contentTypeOf, type Encoding } from '../wire/encoding.ts';
 import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { WatchEvent } from '../wire/watch.ts';
@@ -39,7 +39,6 @@ export async function findCorrections(
   chain: Chain,
 ): Promise<Correction[]> {
   const { resource, ledger } = lane;
-  if (parseAccept(header(watch.request.headers, 'accept'))[0]?.as) return [];
 
   function correctionOf(item: RawObject): Correction | [] {
     // The watch is about to deliver a newer one itself.

@@ -1,8 +1,8 @@
-import type { ApiRequest, Handler } from '../kube/handler.ts';
+import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
 import { keyOf } from '../kube/objects.ts';
 import { compareVersions, namesVersion } from '../kube/resource-version.ts';
 import { failure, StatusError } from '../kube/status.ts';
-import type { Encoding } from '../wire/encoding.ts';
+import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { endsInitialEvents, errorEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
@@ -42,6 +42,8 @@ export class FilteredWatch {
   #listing: boolean;
   /** The chains whose output the client may still hold. */
   #owed: Past[];
+  /** The client holds every object as the server sent it. */
+  #unfiltered: boolean;
   #changed = true;
   #pause: NodeJS.Timeout | undefined;
   #pauseMs = ROUND_EVERY_MS;
@@ -56,7 +58,8 @@ export class FilteredWatch {
     this.#chain = lane.chain();
     this.#listing = sendInitialEvents === true;
     this.#position = namesVersion(resourceVersion) && !this.#listing ? resourceVersion : '';
-    this.#owed = (this.#position && lane.history()?.pastsOf(this.#position, this.#chain)) || [];
+    this.#owed = (namesVersion(resourceVersion) && lane.history()?.pastsOf(resourceVersion, this.#chain)) || [];
+    this.#unfiltered = this.#chain.idle && this.#owed.length === 0;
   }
 
   async *events(body: WatchBody): AsyncGenerator<WatchEvent[]> {
@@ -117,6 +120,7 @@ export class FilteredWatch {
   /** A client hears once that an object is gone, and that it is new when it comes out of hiding. */
   #visible(original: WatchEvent, filtered: WatchEvent): WatchEvent | undefined {
     const deleted = original.type === 'DELETED';
+    if (filtered !== original) this.#unfiltered = false;
     if (deleted) this.#lane.gone(original.object);
     if (this.#hidden.size === 0 && (deleted || filtered.type !== 'DELETED')) return filtered;
     const key = keyOf(original.object.meta);
@@ -137,15 +141,19 @@ export class FilteredWatch {
     await this.#lane.loaded();
     this.#changed = false;
     this.#adopt(this.#lane.chain());
-    if (this.#chain.needsJson && this.#encoding !== 'json') return [this.#expired()];
-    if (this.#position === '') this.#owed = [];
+    // No chain changes a Table or bare metadata.
+    const partial = Boolean(parseAccept(header(this.#request.headers, 'accept'))[0]?.as);
+    if (!partial && this.#chain.needsJson && this.#encoding !== 'json') return [this.#expired()];
+    if (partial || this.#position === '' || (this.#unfiltered && this.#chain.idle)) this.#owed = [];
     if (this.#owed.length === 0) return [];
     try {
       const question = { request: this.#request, encoding: this.#encoding, position: this.#position };
       const found = await findCorrections(this.#next, this.#lane, question, this.#owed, this.#chain);
       this.#owed = [];
       this.#pauseMs = ROUND_EVERY_MS;
-      return found.flatMap(({ original, filtered }) => this.#visible(original, filtered) ?? []);
+      const events = found.flatMap(({ original, filtered }) => this.#visible(original, filtered) ?? []);
+      this.#unfiltered ||= this.#chain.idle;
+      return events;
     } catch (error) {
       // The token has expired, or may watch but not list: only the client can start over.
       if (error instanceof StatusError && [401, 403].includes(error.status.code)) return [this.#expired()];

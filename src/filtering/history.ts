@@ -1,4 +1,4 @@
-import { compareVersions } from '../kube/resource-version.ts';
+import { compareVersions, namesVersion } from '../kube/resource-version.ts';
 import type { Chain } from './chain.ts';
 
 /** Small records that outlive the process. After changing a value, `set` it again. */
@@ -58,10 +58,15 @@ export class History {
     this.#eras.set(chain.fingerprint, era);
   }
 
-  /** Nothing that an earlier process served can be newer than a list made now. */
-  listed(version: string): void {
-    const open = [...this.#eras.values()].filter((era) => era.upTo === undefined);
-    for (const era of open) era.upTo = version;
+  /**
+   * Nothing that an earlier process served can be newer than a list made now. An informer that lists again names
+   * the version it `had`, and ignores objects whose own is unchanged, so it is still owed its corrections.
+   */
+  listed(version: string, had = ''): void {
+    const open = [...this.#eras.values()].filter(
+      (era) => era.upTo === undefined || (namesVersion(had) && covers(era, had)),
+    );
+    for (const era of open) era.upTo = newest(era.upTo ?? version, version);
     if (open.length > 0 && this.#eras.size > 1) this.#remember();
   }
 
@@ -69,8 +74,7 @@ export class History {
   pastsOf(version: string, present: Chain): Past[] {
     this.#forget();
     return [...this.#eras]
-      .filter(([fingerprint]) => fingerprint !== present.fingerprint)
-      .filter(([, { upTo }]) => upTo === undefined || compareVersions(version, upTo) <= 0)
+      .filter(([fingerprint, era]) => fingerprint !== present.fingerprint && covers(era, version))
       .map(([, { chain }]) => chain);
   }
 
@@ -130,6 +134,10 @@ export class Histories {
     const byAgent = this.#byResource.get(resource) ?? new Map<string, History>();
     this.#byResource.set(resource, byAgent.set(key.slice(resource.length + 1), history));
   }
+}
+
+function covers({ upTo }: Era, version: string): boolean {
+  return upTo === undefined || compareVersions(version, upTo) <= 0;
 }
 
 function newest(a: string | undefined, b: string | undefined): string | undefined {

@@ -153,6 +153,14 @@ test('a rule patches what its selector and its test admit, for its agents', asyn
   expect(await hostSeen('shop', await apply('database', 'db.other.example'))).toBe('db.other.example');
 });
 
+test('a watch of bare metadata in protobuf goes on under a filter that needs JSON', async () => {
+  const reader = readerOf(hub, 'shop', `${protobuf};as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json`);
+  const events = await reader.watch(`/api/v1/namespaces/${namespace}/configmaps?fieldSelector=metadata.name%3Dbare`);
+  await admin.create(configMap({ namespace, name: 'bare' }));
+  expect(await events.next()).toMatchObject({ type: 'ADDED', name: 'bare' });
+  events.close();
+});
+
 const cloudService = () => service({ namespace, name: 'billing', labels: { 'site.example/reach': 'cloud' } });
 
 test('modules and rules both work with filter --diff', async () => {

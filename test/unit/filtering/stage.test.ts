@@ -10,7 +10,7 @@ import { failure, statusResponse, UnreachableError } from '../../../src/kube/sta
 import { SILENT } from '../../../src/telemetry.ts';
 import { ListBody } from '../../../src/wire/list.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';
-import { WatchBody, WatchEvent } from '../../../src/wire/watch.ts';
+import { bookmark, WatchBody, WatchEvent } from '../../../src/wire/watch.ts';
 
 // These are the faults and orders of events that a real server does not produce on demand.
 
@@ -40,8 +40,8 @@ function start(filter: Filter, lists: Handler) {
   );
   const ask = (url: string, agent = 'a') =>
     handle({ ...ownRequest('GET', url, { signal: new AbortController().signal }), agent });
-  async function watch(agent?: string) {
-    const { body } = await ask('/api/v1/configmaps?watch=true&resourceVersion=10', agent);
+  async function watch(agent?: string, query = 'resourceVersion=10') {
+    const { body } = await ask(`/api/v1/configmaps?watch=true&${query}`, agent);
     const batches = (body as WatchBody).events[Symbol.asyncIterator]();
     return async (): Promise<WatchEvent[]> => (await batches.next()).value;
   }
@@ -64,7 +64,7 @@ const summary = (events: WatchEvent[]) =>
 test('an event is filtered once for all the readers of a chain, whatever their agents', async () => {
   const rewrite = jest.fn((it: object, signed: boolean) => ({ ...it, signed }));
   const { watch, send } = start(stamping(rewrite), async () => list('10'));
-  const reads = (await Promise.all(['a', 'a', 'b', 'other'].map(watch))).map((next) => next());
+  const reads = (await Promise.all(['a', 'a', 'b', 'other'].map((agent) => watch(agent)))).map((next) => next());
   const event = new WatchEvent('ADDED', object('x', '11'));
   send(event);
   const [[first], [second], [third], [unfiltered]] = await Promise.all(reads);
@@ -102,6 +102,41 @@ test('events flow while the list for a correction fails, and the correction come
   expect(summary(await next())).toEqual([['ADDED', 'y', '11', true]]);
   reachable = true;
   expect(summary(await next())).toEqual([['MODIFIED', 'x', '011', true]]);
+});
+
+test('an informer that lists again is owed its corrections, since it ignores an unchanged resourceVersion', async () => {
+  let version = '10';
+  const { ask, watch, send } = start(stamping(), async () => list(version, object('x', '5')));
+  await readBody((await ask('/api/v1/configmaps?resourceVersion=0')).body, 1000);
+  filtering.setClusterSigned(true);
+  version = '20';
+  await readBody((await ask('/api/v1/configmaps?resourceVersion=10')).body, 1000);
+  expect(summary(await (await watch('a', 'resourceVersion=20'))())).toEqual([['MODIFIED', 'x', '020', true]]);
+
+  version = '30';
+  const next = await watch('a', 'resourceVersion=10&sendInitialEvents=true');
+  send(bookmark('json', type, version, true));
+  await next();
+  expect(summary(await next())).toEqual([['MODIFIED', 'x', '030', true]]);
+});
+
+test.each([
+  ['no object, its end costs no list', 'other', 1],
+  ['an object, its end restores that', 'marked', 2],
+])('where a filter at work for a while changed %s', async (_, name, listCount) => {
+  const lists = jest.fn(async () => list('20'));
+  const filter = { ...stamping(), onlyIfContains: ({ clusterSigned }: any) => (clusterSigned ? ['marked'] : []) };
+  const { watch, send } = start(filter, lists);
+  jest.useFakeTimers();
+  const next = await watch();
+  for (const signed of [true, false]) {
+    filtering.setClusterSigned(signed);
+    const batch = next();
+    await jest.advanceTimersByTimeAsync(1000);
+    send(new WatchEvent('MODIFIED', object(name, '11')));
+    await batch;
+  }
+  expect(lists).toHaveBeenCalledTimes(listCount);
 });
 
 test('a caller that may watch but not list gets 410 when the chain changes', async () => {
