@@ -1,4 +1,4 @@
-import { defineFilter, type LocalPod, unchanged } from '../src/filtering/api.ts';
+import { defineFilter, type LocalPod, type SlicePort, unchanged } from '../src/filtering/api.ts';
 import {
   ENDPOINT_SLICES,
   type Endpoint,
@@ -17,20 +17,50 @@ export const localEndpoints = defineFilter({
   resources: [ENDPOINT_SLICES],
   agents: ['kube-proxy', 'cilium-agent', 'coredns'],
   inputs: ['localPods', 'services'],
-  fields: { [ENDPOINT_SLICES]: ['addressType', ...ENDPOINT_FIELDS.map((field) => `endpoints.${field}`)] },
-  onlyIfContains: ({ hub, localPods }) => (localPods.size > 0 ? [hub.nodeName] : []),
-  rewrite(slice: EndpointSlice, { hub, localPods, services }, glimpse) {
+  fields: {
+    [ENDPOINT_SLICES]: [
+      'addressType',
+      'ports.name',
+      'ports.port',
+      ...ENDPOINT_FIELDS.map((field) => `endpoints.${field}`),
+    ],
+  },
+  onlyIfContains: ({ hub, localPods }) => [
+    ...new Set([...localPods.values()].flatMap(({ missingFrom = {} }) => [hub.nodeName, ...Object.keys(missingFrom)])),
+  ],
+  rewrite(original: EndpointSlice, { hub, localPods, services }, glimpse) {
     const { namespace } = glimpse;
-    const alwaysReady = services.get(keyOf({ namespace, name: glimpse.label(SERVICE_NAME_LABEL) }))?.publishesNotReady;
+    const service = glimpse.label(SERVICE_NAME_LABEL) ?? '';
+    const alwaysReady = services.get(keyOf({ namespace, name: service }))?.publishesNotReady;
+    let slice = original;
+    for (const [key, pod] of localPods) {
+      const ports = pod.missingFrom?.[service];
+      if (!Array.isArray(ports) || !key.startsWith(`${namespace}/`)) continue;
+      const targetRef = { kind: 'Pod', namespace, name: key.slice(namespace.length + 1), uid: pod.uid };
+      const addresses = pod.ips?.filter((ip) => familyOf(ip) === slice.addressType) ?? [];
+      slice = including(slice, { addresses, conditions: { ready: false }, nodeName: hub.nodeName, targetRef }, ports);
+    }
     const endpoints = (slice.endpoints ?? []).map((endpoint) => {
       const { nodeName, targetRef: ref } = endpoint;
       const pod = nodeName === hub.nodeName && ref && localPods.get(keyOf({ namespace, name: ref.name }));
       const same = pod && (!pod.uid || !ref.uid || pod.uid === ref.uid);
       return same ? correct(endpoint, pod, slice.addressType, alwaysReady ?? false) : endpoint;
     });
-    return endpoints.some((endpoint, i) => endpoint !== slice.endpoints[i]) ? { ...slice, endpoints } : unchanged;
+    return endpoints.some((it, i) => it !== original.endpoints?.[i]) ? { ...slice, endpoints } : unchanged;
   },
 });
+
+/** A slice holds the endpoints that have its ports. That of a Service with no endpoints has no ports yet. */
+function including(slice: EndpointSlice, endpoint: Endpoint, ports: SlicePort[]): EndpointSlice {
+  const [endpoints, own] = [slice.endpoints ?? [], slice.ports ?? []];
+  if (endpoint.addresses.length === 0 || endpoints.some((it) => it.targetRef?.name === endpoint.targetRef?.name))
+    return slice;
+  if (endpoints.length + own.length === 0) return { ...slice, endpoints: [endpoint], ports };
+  const fits =
+    own.length === ports.length &&
+    own.every(({ name = '', port }) => ports.some((it) => it.name === name && it.port === port));
+  return fits ? { ...slice, endpoints: [...endpoints, endpoint] } : slice;
+}
 
 /** The conditions are derived as the EndpointSlice controller derives them; an absent one counts as true. */
 function correct(endpoint: Endpoint, pod: LocalPod, family: string, alwaysReady: boolean): Endpoint {

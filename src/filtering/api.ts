@@ -38,6 +38,14 @@ export interface LocalPod {
   readonly uid?: string;
   readonly ips?: readonly string[];
   readonly ready?: boolean;
+  /** The cluster knew it without an IP, so it is in no slice. These Services select it, and reach it on these ports. */
+  readonly missingFrom?: Readonly<Record<string, SlicePort[]>>;
+}
+
+export interface SlicePort {
+  readonly name: string;
+  readonly protocol: string;
+  readonly port: number;
 }
 
 /** What a filter can ask to know. When one changes, open watches get the objects that now come out differently. */

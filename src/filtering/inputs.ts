@@ -6,7 +6,7 @@ import type { Hub, InputName, Inputs, ServiceTraits } from './api.ts';
 import { fingerprintOf } from './fingerprint.ts';
 import { type Mirrored, mirror } from './mirror.ts';
 
-const POOL_LABEL = 'apps.openyurt.io/nodepool';
+export const POOL_LABEL = 'apps.openyurt.io/nodepool';
 const TOPOLOGY = 'openyurt.io/topologyKeys';
 const TOPOLOGIES = new Map<string | undefined, ServiceTraits['topology']>([
   ['kubernetes.io/hostname', 'node'],

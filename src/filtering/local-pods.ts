@@ -8,6 +8,7 @@ import { bufferResponse } from '../wire/framing.ts';
 import { readObject } from '../wire/raw-object.ts';
 import type { Glimpse, LocalPod } from './api.ts';
 import type { Memory } from './history.ts';
+import { servicesSelecting } from './selecting-services.ts';
 
 /** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
 type StatusPatch = PodStatus & { '$setElementOrder/podIPs'?: PodStatus['podIPs'] };
@@ -23,7 +24,13 @@ const AGREED_FOR_MS = 5000;
 /** The end of a dispute goes unseen when no client watches that EndpointSlice any more. */
 const DISPUTED_FOR_MS = 3_600_000;
 
-const statusFields = fields<Pod>(['metadata.uid', 'status.podIP', 'status.podIPs', 'status.conditions']);
+const statusFields = fields<Pod>([
+  'metadata.uid',
+  'metadata.deletionTimestamp',
+  'status.podIP',
+  'status.podIPs',
+  'status.conditions',
+]);
 
 /** Listens to what kubelet says about its pods, and publishes that while the cluster may be wrong about them. */
 export class LocalPods {
@@ -32,6 +39,7 @@ export class LocalPods {
   readonly #flags: Map<string, boolean>;
   readonly #link: Link;
   readonly #publish: (pods: ReadonlyMap<string, LocalPod>) => void;
+  /** What will count as said, unless kubelet says something else first. */
   readonly #justRead = new Map<string, { pod: LocalPod; timer: NodeJS.Timeout }>();
   /** The EndpointSlices that needed correcting when they last passed. */
   readonly #disputed = new Set<string>();
@@ -86,9 +94,10 @@ export class LocalPods {
     const whole = await bufferResponse(response);
     const object = readObject(encoding, whole.body);
     if (object.type.kind !== 'Pod') return whole;
-    const pod = merge({ ips: [], ready: false }, statusFields.read(object));
-    clearTimeout(this.#justRead.get(key)?.timer);
-    this.#justRead.set(key, { pod, timer: setTimeout(() => this.#remember(key, pod), PATCH_WITHIN_MS) });
+    const read = statusFields.read(object);
+    const missing = this.holding && !read.status?.podIP && !read.metadata?.deletionTimestamp;
+    const missingFrom = missing ? await servicesSelecting(object, next, request.signal).catch(() => ({})) : undefined;
+    this.#rememberAfter(PATCH_WITHIN_MS, key, merge({ ips: [], ready: false, missingFrom }, read));
     return whole;
   }
 
@@ -103,7 +112,15 @@ export class LocalPods {
     } catch {
       // A malformed patch is the server's to refuse.
     }
-    return next({ ...request, body });
+    const response = await next({ ...request, body });
+    const { missingFrom, ...pod } = this.#said.get(key) ?? {};
+    if (missingFrom && response.status === 200) this.#rememberAfter(VERDICT_WITHIN_MS, key, pod);
+    return response;
+  }
+
+  #rememberAfter(delayMs: number, key: string, pod: LocalPod): void {
+    clearTimeout(this.#justRead.get(key)?.timer);
+    this.#justRead.set(key, { pod, timer: setTimeout(() => this.#remember(key, pod), delayMs) });
   }
 
   #remember(key: string, pod: LocalPod | undefined): void {
@@ -146,5 +163,6 @@ function merge(known: LocalPod, { metadata, status = {} }: Pod & { status?: Stat
   const ips = listed?.map(({ ip }) => ip as string) ?? (status.podIP ? [status.podIP] : base.ips);
   const condition = status.conditions?.find(({ type }) => type === 'Ready')?.status;
   const ready = condition === undefined ? base.ready : condition === 'True';
-  return { ...(uid && { uid }), ...(ips && { ips }), ...(ready !== undefined && { ready }) };
+  const said = Object.entries({ uid, ips, ready, missingFrom: base.missingFrom });
+  return Object.fromEntries(said.filter(([, value]) => value !== undefined));
 }

@@ -18,19 +18,20 @@ const { admin } = sharedCluster();
 let hub: Hub;
 let namespace: string;
 let web: any;
+let late: any;
 let watches: Events[];
 
 const states = ({ endpoints }: any) =>
-  endpoints.map(({ addresses, conditions }: any) => `${addresses} ${conditions.ready ? 'ready' : 'unready'}`);
+  (endpoints ?? []).map(({ addresses, conditions }: any) => `${addresses} ${conditions.ready ? 'ready' : 'unready'}`);
 const far = '10.2.0.9 ready';
 const ready = (status: string) => ({ conditions: [{ type: 'Ready', status }] });
 
 /** As kubelet's status manager does it: a get, then a patch of the difference, if there is any. */
-async function report(status?: object, client: Client = hub.client({ accept: protobuf })) {
-  await client.request(pathOf(web));
+async function report(status?: object, client: Client = hub.client({ accept: protobuf }), about = web) {
+  await client.request(pathOf(about));
   const headers = { 'content-type': 'application/strategic-merge-patch+json' };
-  const body = { metadata: { uid: web.metadata.uid }, status };
-  return status && (await client.request(`${pathOf(web)}/status`, { method: 'PATCH', headers, body })).status;
+  const body = { metadata: { uid: about.metadata.uid }, status };
+  return status && (await client.request(`${pathOf(about)}/status`, { method: 'PATCH', headers, body })).status;
 }
 
 function moveTo(ip: string, old: string) {
@@ -63,6 +64,20 @@ beforeAll(async () => {
   await Promise.all(['web', 'peers'].map((name) => setSlice(name, '10.1.0.1', true)));
   expect(await report({ podIP: '10.1.0.1', podIPs: [{ ip: '10.1.0.1' }], ...ready('True') })).toBe(200);
   await report();
+
+  // As the EndpointSlice controller leaves them while a pod has no IP.
+  late = await admin.create(pod({ namespace, name: 'late', labels: { app: 'late' } }, { nodeName: hub.nodeName }));
+  await report(undefined, undefined, late);
+  const selecting = { selector: { app: 'late' }, ports: [{ name: 'http', port: 80, targetPort: 'http' }] };
+  const remote = [endpoint('10.2.0.9', 'far', { namespace, name: 'far' })];
+  const empty = (name: string) => ({ ...endpointSlice({ namespace, name }, []), ports: [] });
+  await admin.createAll([
+    ...['alone', 'among', 'apart'].map((name) => service({ namespace, name }, selecting)),
+    service({ namespace, name: 'unrelated' }),
+    ...['alone', 'unrelated'].map(empty),
+    endpointSlice({ namespace, name: 'among' }, remote),
+    { ...endpointSlice({ namespace, name: 'apart' }, remote), ports: [{ name: 'http', port: 9090 }] },
+  ]);
   const open = async ([, accept]: string[]) => readerOf(hub, 'kube-proxy', accept).listAndWatch(slicesIn(namespace));
   watches = (await Promise.all(encodings.map(open))).map(({ events }) => events);
   await seen('web', 'coredns');
@@ -97,6 +112,19 @@ describe('during an outage', () => {
     await expectNext('10.1.7.1 ready');
   });
 
+  test('a pod that the cluster knew without an IP joins the slices of its Services that have its ports, or none', async () => {
+    await report({ podIP: '10.1.7.2', podIPs: [{ ip: '10.1.7.2' }], ...ready('True') }, undefined, late);
+    for (const events of watches) {
+      const { object } = await events.until(({ name }) => name === 'alone');
+      expect(object.ports).toEqual([{ name: 'http', protocol: 'TCP', port: 8080 }]);
+      expect(object.endpoints).toEqual([
+        { ...endpoint('10.1.7.2', hub.nodeName, late.metadata), conditions: { ready: true, serving: true } },
+      ]);
+    }
+    const others = await Promise.all(['among', 'apart', 'unrelated'].map((name) => seen(name)));
+    expect(others).toEqual([[far, '10.1.7.2 ready'], [far], []]);
+  });
+
   test("a caller that only bears kubelet's User-Agent is not believed", async () => {
     await report(moveTo('10.6.6.6', '10.1.0.1'), hub.client({ token: await hub.cluster.token(namespace) }));
     expect(await seen('web')).toEqual(['10.1.7.1 ready', far]);
@@ -114,11 +142,13 @@ test('after the outage the corrections last until the cluster agrees, and no lon
   await hub.link.restore();
   const { metadata } = await setSlice('web', '10.1.0.2', false);
   await events.until(({ name, version, object }) => {
-    expect(states(object)).toEqual(['10.1.7.1 ready', far]);
+    if (name === 'web') expect(states(object)).toEqual(['10.1.7.1 ready', far]);
     return name === 'web' && version === metadata.resourceVersion;
   });
 
   await Promise.all(['web', 'peers'].map((name) => setSlice(name, '10.1.7.1', true)));
+  const listed = [endpoint('10.1.7.2', hub.nodeName, late.metadata)];
+  await Promise.all(['alone', 'among'].map((name) => admin.apply(endpointSlice({ namespace, name }, listed))));
   await eventually(async () => !(await hub.admin('/v1/status')).json().filtering.correctingEndpoints);
   await setSlice('web', '10.1.7.1', false);
   await events.until(({ object }) => states(object)[0] === '10.1.7.1 unready');
