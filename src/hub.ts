@@ -1,6 +1,8 @@
 import { join } from 'node:path';
 import { type Cache, openCache } from './cache/cache.ts';
+import { storeOptions } from './cache/options.ts';
 import type { CacheReport } from './cache/report.ts';
+import { Store } from './cache/store/store.ts';
 import type { Settings } from './cli/settings/index.ts';
 import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
 import type { FilteringReport } from './filtering/record.ts';
@@ -61,6 +63,7 @@ type Parts = {
   readonly serving: ServingCertificate;
   readonly filtering: Filtering;
   readonly cache: Cache | undefined;
+  readonly store: Store;
   readonly listeners: Listeners;
 };
 
@@ -78,7 +81,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   });
 
   parts = await assemble(options, logRequests);
-  const { upstream, serving, filtering, cache, listeners } = parts;
+  const { upstream, serving, filtering, cache, store, listeners } = parts;
   await listeners.listen();
   serving.start();
   if (options.annotateNode && cache) await annotateNode(options, upstream, cache);
@@ -91,7 +94,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
       notReady = 'stopping';
       await listeners.close();
       for (const part of [serving, filtering]) part.close();
-      await cache?.close();
+      await (cache ?? store).close();
       for (const part of [upstream, credentials]) part.close();
     },
   };
@@ -120,6 +123,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);
+  const store = cache?.store ?? (await openBareStore(options));
   // Before the first connection, which compiles undici's parser under whatever flags are set by then.
   keepHeapSmall();
   upstream.start();
@@ -128,7 +132,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
   const filtering = new Filtering({
     ...options,
     hub: hubFacts(options, local.ca),
-    store: cache?.store,
+    store,
     link,
     onCacheAgents: (agents): void => cache?.setExtraAgents(agents),
   });
@@ -142,7 +146,15 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     certificate: (): KeyPair => serving.current,
     logRequests,
   });
-  return { upstream, serving, filtering, cache, listeners };
+  return { upstream, serving, filtering, cache, store, listeners };
+}
+
+/** With no cache, the filters still have to know after a restart what their clients were given. */
+async function openBareStore(options: HubOptions): Promise<Store> {
+  const store = new Store(storeOptions(options), options.log);
+  const ignore = (): void => {};
+  await store.open({ found: ignore, stored: ignore, lost: ignore, canRefill: () => true });
+  return store;
 }
 
 async function annotateNode({ nodeName, log }: HubOptions, { send, link }: Upstream, cache: Cache): Promise<void> {
@@ -170,7 +182,7 @@ function statusOf(options: HubOptions, { upstream, serving, filtering, cache, li
   };
 }
 
-function metricsOf({ credentials, nodeName }: HubOptions, parts: Parts): (Metric | Histogram)[] {
+function metricsOf({ credentials, nodeName }: HubOptions, { store: _, ...parts }: Parts): (Metric | Histogram)[] {
   return [
     gauge('outpost_info', "The hub's version and its node.", 1, { version: VERSION, node: nodeName }),
     ...[credentials, ...Object.values(parts)].flatMap((part) => part?.metrics() ?? []),

@@ -115,7 +115,7 @@ test('a bad entry is reported and the rest applies, also after a restart with no
   await eventually(async () => (await hub.client({ agent: 'uncached' }).request(pods)).status === 200);
 });
 
-test('a watch that resumes after a restart gets corrections only where the settings differ', async () => {
+test('a watch that resumes after a restart gets corrections only where the settings differ, in cloud mode too', async () => {
   const kubelet = readerOf(hub, 'kubelet', protobuf);
   const { resourceVersion } = await kubelet.list(pods);
   await hub.restart();
@@ -128,6 +128,8 @@ test('a watch that resumes after a restart gets corrections only where the setti
   for (const [flags, host] of [
     [{ 'enable-resource-filter': false }, publicName],
     [{ 'enable-resource-filter': true }, '127.0.0.1'],
+    [{ 'working-mode': 'cloud' }, publicName],
+    [{ 'enabled-resource-filters': 'serviceenv' }, '127.0.0.1'],
   ] as const) {
     await hub.restart(flags);
     const events = await kubelet.watch(pods, position);
