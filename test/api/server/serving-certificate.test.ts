@@ -48,13 +48,22 @@ async function decide(decision: 'approve' | 'deny') {
 describe('--serving-cert=cluster', () => {
   const prepare = async () => (hub = await prepareHub({ cluster, flags: { 'serving-cert': 'cluster' } }));
 
-  test('serves the local certificate until a CSR is approved, asks again after a denial, and restarts offline', async () => {
+  test('serves the local certificate and forwards no traffic until a CSR is approved, asks again after a denial, and restarts offline', async () => {
     await (await prepare()).start();
     expect([await trustedBy(hub.ca), await trustedBy(cluster.ca)]).toEqual([true, false]);
+    const slices = '/apis/discovery.k8s.io/v1/namespaces/default/endpointslices';
+    await cluster.grant(`system:node:${hub.nodeName}`, [
+      { apiGroups: ['discovery.k8s.io'], resources: ['endpointslices'] },
+    ]);
+    const kubeProxy = await hub.client({ agent: 'kube-proxy' }).watch(slices);
+    const forwarded = ({ object }: any) => object.ports[0].port === hub.flags['proxy-secure-port'];
+    expect(forwarded(await kubeProxy.next())).toBe(false);
     await decide('deny');
     await eventually(async () => expect((await serving()).problem).toContain('Denied'));
     await decide('approve');
     await eventually(() => trustedBy(cluster.ca));
+    await kubeProxy.until(forwarded);
+    kubeProxy.close();
 
     await hub.kill();
     await hub.link.refuse();
