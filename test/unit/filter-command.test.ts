@@ -4,7 +4,7 @@ import { Readable } from 'node:stream';
 import { describe, expect, test } from '@jest/globals';
 import { dump, loadAll } from 'js-yaml';
 import { readSaved } from '../../src/cli/filter/saved.ts';
-import { endpointSlice, injectedEnv, outpost, pod, publicName, service, tempDir } from '../support/index.ts';
+import { endpointSlice, injectedEnv, node, outpost, pod, publicName, service, tempDir } from '../support/index.ts';
 
 const injected = pod({ namespace: 'shop', name: 'till' }, { env: injectedEnv });
 const plain = pod({ namespace: 'shop', name: 'plain' });
@@ -47,6 +47,21 @@ test('--diff names the filters, for the agent that is asked for, and knows Servi
     code: 1,
     stderr: expect.stringContaining('--node-name'),
   });
+});
+
+test("it knows the pool's Nodes, whatever came before them, and names the resources that nothing filters", async () => {
+  const metadata = { namespace: 'shop', name: 'web' };
+  const objects = [
+    endpointSlice({ ...metadata, name: 'first' }),
+    node({ name: 'node-2', labels: { 'apps.openyurt.io/nodepool': 'north' } }),
+    service({ ...metadata, annotations: { 'openyurt.io/topologyKeys': 'openyurt.io/nodepool' } }),
+    endpointSlice(metadata),
+    ...['Gateway', 'Policy', 'Box'].map((kind) => ({ apiVersion: 'a.example/v1', kind, metadata })),
+  ];
+  const flags = ['--agent=kube-proxy', '--node-name=node-1', '--nodepool-name=north', '--enable-pool-service-topology'];
+  const { stdout, stderr } = await filter(objects.map(asJson).join(''), '--diff', ...flags);
+  expect(stdout.match(/^-.*nodeName.*/gm)).toEqual(['-  nodeName: node-0']);
+  expect(stderr).toContain('It has no filter for nodes, gateways.a.example, policies.a.example, boxes.a.example.');
 });
 
 test.each([asJson, asYaml])('integers beyond a double survive in a changed object', async (print) => {

@@ -11,7 +11,7 @@ import { settingsTable } from '../settings/index.ts';
 
 const ABOUT = `
 It reads what "kubectl get -o json" or "-o yaml" prints, and needs no cluster. Filters that depend on
-Services know those that come earlier in the file:
+Services or on the pool's Nodes know those that come earlier in the file:
   kubectl get services,endpointslices -o yaml | outpost filter - --agent kube-proxy --node-name a --diff`;
 
 export function define(command: Command): void {

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { builtInFilters } from '../../../filters/index.ts';
 import type { Hub, ServiceTraits } from '../../filtering/api.ts';
 import { Chain } from '../../filtering/chain.ts';
-import { NO_INPUTS, traitsOf } from '../../filtering/inputs.ts';
+import { NO_INPUTS, POOL_LABEL, traitsOf } from '../../filtering/inputs.ts';
 import { filtersFor, type Selected, selectFilters } from '../../filtering/selection.ts';
 import { keyOf } from '../../kube/objects.ts';
 import { qualifiedName } from '../../kube/request.ts';
@@ -27,6 +27,10 @@ export class Trial {
   readonly failures = new Map<string, string>();
   readonly #counts = { read: 0, changed: 0, hidden: 0 };
   readonly #services = new Map<string, ServiceTraits>();
+  readonly #poolNodes = new Set<string>();
+  readonly #pool: string;
+  /** The resources in the file that the agent has no filter for. */
+  readonly #unfiltered = new Set<string>();
   readonly #chains = new Map<string, Chain>();
   readonly #agent: string;
   readonly #resource: string | undefined;
@@ -35,10 +39,13 @@ export class Trial {
   private constructor(settings: Settings, selection: Selected[], hub: Hub, agent: string, resource?: string) {
     this.#agent = agent;
     this.#resource = resource;
-    const inputs = { ...NO_INPUTS, services: this.#services, pool: settings.nodepoolName ?? '', clusterSigned: true };
+    this.#pool = settings.nodepoolName ?? '';
+    if (settings.nodeName) this.#poolNodes.add(settings.nodeName);
+    const known = { services: this.#services, pool: this.#pool, poolNodes: this.#poolNodes, clusterSigned: true };
     this.#makeChain = (name): Chain => {
       const filters = filtersFor(selection, name, agent).map(({ filter }) => filter);
-      return new Chain(filters, { ...inputs, hub, resource: name }, '', () => {});
+      if (filters.length === 0) this.#unfiltered.add(name);
+      return new Chain(filters, { ...NO_INPUTS, ...known, hub, resource: name }, '', () => {});
     };
   }
 
@@ -50,6 +57,7 @@ export class Trial {
         if (settings.nodeName) return settings.nodeName;
         throw new Error('it needs --node-name');
       },
+      apiServer: { host: "the API server's address", port: 443 },
       localCa: await readFile(join(settings.rootDir, 'pki/ca.crt'), 'utf8').catch(() => "# the hub's own CA\n"),
       hostNetworkService: settings.hostNetworkServiceAddr,
       poolTopology: settings.enablePoolServiceTopology,
@@ -63,7 +71,12 @@ export class Trial {
     this.#chains.set(resource, chain);
     const object = new RawObject('json', Buffer.from(toJson(value)), type);
     const traits = resource === 'services' && traitsOf(object);
-    if (traits) this.#services.set(keyOf(object.meta), traits);
+    if (traits) {
+      this.#services.set(keyOf(object.meta), traits);
+      // A chain decides when it is made whether it has anything to do.
+      this.#chains.clear();
+    }
+    if (resource === 'nodes' && object.label(POOL_LABEL) === this.#pool) this.#poolNodes.add(object.meta.name);
 
     const title = `${type.kind} ${[object.meta.namespace, object.meta.name].filter(Boolean).join('/')}`;
     const filters: string[] = [];
@@ -80,13 +93,17 @@ export class Trial {
   summary(): string {
     const { read, changed, hidden } = this.#counts;
     const failures = [...this.failures].map(([name, why]) => `outpost: the filter ${name} failed on ${why}\n`);
-    return `${failures.join('')}For ${this.#agent}: ${read} read, ${changed} changed, ${hidden} hidden.\n`;
+    const unfiltered = this.#unfiltered.size > 0 ? ` It has no filter for ${[...this.#unfiltered].join(', ')}.` : '';
+    return `${failures.join('')}For ${this.#agent}: ${read} read, ${changed} changed, ${hidden} hidden.${unfiltered}\n`;
   }
 }
 
-/** The guess that Kubernetes itself makes where it has no discovery. */
+/** With no discovery, the plural is English's. */
 function resourceOf({ apiVersion, kind }: TypeMeta): string {
   const singular = kind.toLowerCase();
-  const resource = singular === 'endpoints' ? singular : `${singular.replace(/s$/, 'se').replace(/y$/, 'ie')}s`;
+  const resource =
+    singular === 'endpoints'
+      ? singular
+      : `${singular.replace(/(?<=s|x|ch|sh)$/, 'e').replace(/(?<![aeiou])y$/, 'ie')}s`;
   return qualifiedName({ group: apiVersion.includes('/') ? (apiVersion.split('/')[0] as string) : '', resource });
 }
