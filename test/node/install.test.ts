@@ -239,6 +239,10 @@ test('an upgrade checks the settings first, and goes back to the release before 
   expect(await upgrade('install')).toMatchObject({ code: 2, stdout: '' });
   expect(await pidOf('outpost')).toBe(hub);
 
+  await rig.write(settingsFile, settings);
+  const keyless = await upgrade('install', '--cache-key-file=/run/absent');
+  expect(keyless.stderr).toMatch(/cannot save its cache: .*\/run\/absent.* Rolled back/);
+
   // kubelet has that port.
   await rig.write(settingsFile, `${settings}serve-port: 10248\n`);
   const failed = await upgrade('install');

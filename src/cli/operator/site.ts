@@ -51,7 +51,9 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
     connect,
     async state(): Promise<HubState | undefined> {
       const status = await fetchStatus(settings).catch(() => undefined);
-      return status && { online: status.link.online, leaseRenewals: status.traffic.leaseRenewals };
+      if (!status) return undefined;
+      const { link, traffic, cache } = status;
+      return { online: link.online, leaseRenewals: traffic.leaseRenewals, cacheProblem: cache?.problem };
     },
     async direct(): Promise<KubeletView> {
       const { options, send } = await connect();

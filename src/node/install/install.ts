@@ -76,6 +76,7 @@ async function startHub({ site, kubelet, changes, settings }: InstallOptions, up
   const unit = hubUnit(template, site.rootDir, kubelet.unit);
   const running = (await mainPid(HUB_UNIT)) !== 0;
   if (!running) await requireFreePorts(site);
+  const before = await site.state();
 
   const installed = existsSync(HUB_UNIT_FILE);
   changes.onRollback(async () => {
@@ -105,6 +106,9 @@ async function startHub({ site, kubelet, changes, settings }: InstallOptions, up
     changes.say(await lastLogLines(HUB_UNIT));
     throw new Error('the hub exited as it started');
   });
+  // The hub runs on without its cache, so nothing else would tell before the next outage.
+  const problem = (await site.state())?.cacheProblem;
+  if (problem && !before?.cacheProblem) throw new Error(`the hub cannot save its cache: ${problem}`);
 }
 
 async function requireFreePorts(site: Site): Promise<void> {

@@ -14,6 +14,8 @@ export interface HubState {
   readonly online: boolean;
   /** kubelet's, that the API server has accepted since the hub started. */
   readonly leaseRenewals: number;
+  /** Why its cache is not being saved. */
+  readonly cacheProblem: string | undefined;
 }
 
 /** The hub of this node as its settings describe it, and the rest of the product as far as the installer needs it. */
