@@ -3,12 +3,12 @@ import { SettingError } from '../../kube/setting-error.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { Log, Metric, Observable } from '../../telemetry.ts';
 import type { KeptCertificate } from '../pki/kept-certificate.ts';
-import { validityOf } from '../pki/key-pair.ts';
+import { nodeNameIn, validityOf } from '../pki/key-pair.ts';
 import type { Connect } from './bootstrap.ts';
 import { ExecPlugin } from './exec-plugin.ts';
 import { FollowedLogin } from './followed-login.ts';
 import { type LoginOptions, loginSource } from './logins.ts';
-import { nodeNameIn, ownCertificate } from './own-certificate.ts';
+import { ownCertificate } from './own-certificate.ts';
 
 export type { LoginOptions as CredentialOptions };
 

@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { SettingError } from '../../kube/setting-error.ts';
-import { parseKeyPair } from '../pki/key-pair.ts';
+import { type KeyPair, nodeNameIn, parseKeyPair, validityOf } from '../pki/key-pair.ts';
 import { pinned } from './bootstrap.ts';
 import { authorities, type Login, type Read, readKubeconfig } from './kubeconfig.ts';
 
@@ -38,7 +38,12 @@ export interface LoginSource {
 export function loginSource(options: LoginOptions): LoginSource {
   const { kubeconfig, bootstrapMode, bootstrapFile, joinToken } = options;
   const { KUBERNETES_SERVICE_HOST: host, KUBERNETES_SERVICE_PORT: port = '443' } = process.env;
-  if (kubeconfig) return { setting: `--kubeconfig ${kubeconfig}`, load: (read) => readKubeconfig(kubeconfig, read) };
+  if (kubeconfig) {
+    return {
+      setting: `--kubeconfig ${kubeconfig}`,
+      load: async (read) => rotated(await readKubeconfig(kubeconfig, read), options, read),
+    };
+  }
   if (bootstrapMode === 'kubeletcertificate') {
     return { setting: '--bootstrap-mode=kubeletcertificate', load: (read) => kubeletLogin(options, read) };
   }
@@ -68,11 +73,24 @@ export function certificateFiles({ rootDir = '.' }: LoginOptions): { file: strin
   return { file: join(rootDir, 'pki/client.pem'), inherited };
 }
 
-async function kubeletLogin({ kubeletFiles = KUBELET_FILES }: LoginOptions, read: Read): Promise<Login> {
-  const cluster = { servers: [], ca: authorities(await read(kubeletFiles.ca)) };
+/** kubelet rotates into a file of its own, also where its kubeconfig holds the first certificate and never changes. */
+async function rotated(login: Login, options: LoginOptions, read: Read): Promise<Login> {
+  const first = login.credential.cert;
+  if (!first) return login;
+  const latest = await kubeletPair(options, read).catch(() => undefined);
+  if (!latest || nodeNameIn(latest.cert) !== nodeNameIn(first)) return login;
+  return validityOf(latest.cert).to > validityOf(first).to ? { ...login, credential: latest } : login;
+}
+
+async function kubeletPair({ kubeletFiles = KUBELET_FILES }: LoginOptions, read: Read): Promise<KeyPair> {
+  const pem = await read(kubeletFiles.certificate);
+  return parseKeyPair(pem, pem, kubeletFiles.certificate);
+}
+
+async function kubeletLogin(options: LoginOptions, read: Read): Promise<Login> {
+  const cluster = { servers: [], ca: authorities(await read((options.kubeletFiles ?? KUBELET_FILES).ca)) };
   try {
-    const pem = await read(kubeletFiles.certificate);
-    return { cluster, credential: parseKeyPair(pem, pem, kubeletFiles.certificate) };
+    return { cluster, credential: await kubeletPair(options, read) };
   } catch (error) {
     return { cluster, credential: {}, problem: (error as Error).message };
   }

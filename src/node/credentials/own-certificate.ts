@@ -1,10 +1,10 @@
-import { X509Certificate } from 'node:crypto';
+import type { X509Certificate } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Cluster } from '../../kube/credentials.ts';
 import { StatusError } from '../../kube/status.ts';
 import type { Log } from '../../telemetry.ts';
 import { KeptCertificate } from '../pki/kept-certificate.ts';
-import { type KeyPair, saver } from '../pki/key-pair.ts';
+import { type KeyPair, nodeNameIn, saver } from '../pki/key-pair.ts';
 import { type Connect, discoverCa, requestNodeCertificate } from './bootstrap.ts';
 import { readKubeconfig } from './kubeconfig.ts';
 import { certificateFiles, type LoginOptions, savedCaFile } from './logins.ts';
@@ -18,12 +18,6 @@ export interface OwnCertificateOptions extends LoginOptions {
   /** False while other credentials work. */
   needed(): boolean;
   onDiscovery(ca: string): void;
-}
-
-/** The node named by a certificate, if it is a node's. */
-export function nodeNameIn(cert: string | X509Certificate): string | undefined {
-  const { subject } = typeof cert === 'string' ? new X509Certificate(cert) : cert;
-  return /^CN=system:node:(.+)$/m.exec(subject ?? '')?.[1];
 }
 
 /** A client certificate of the hub's own: got with the bootstrap token, and from then on renewed with itself. */

@@ -23,6 +23,12 @@ export function validityOf(cert: string): { from: number; to: number } {
   return { from: Date.parse(validFrom), to: Date.parse(validTo) };
 }
 
+/** The node named by a certificate, if it is a node's. */
+export function nodeNameIn(cert: string | X509Certificate): string | undefined {
+  const { subject } = typeof cert === 'string' ? new X509Certificate(cert) : cert;
+  return /^CN=system:node:(.+)$/m.exec(subject ?? '')?.[1];
+}
+
 /** Throws unless the texts hold a certificate and its key. `where` names the certificate in the error. */
 export function parseKeyPair(certPem: string, keyPem: string, where: string): KeyPair {
   const chain = certificatesIn(certPem);

@@ -93,6 +93,19 @@ describe("kubelet's certificate", () => {
     expect((await watch.next()).object.metadata.name).toBe(name);
   });
 
+  test('is followed where the kubeconfig holds only the first one, unless it is older or for another node', async () => {
+    const until = (year: number, name = 'inline') => cluster.nodeCertificate(name, { notAfter: new Date(`${year}`) });
+    const kubeconfig = cluster.kubeconfig(await until(2090));
+    const expiryBeside = async ({ cert, key }: { cert: string; key: string }) => {
+      const { dir } = kubeconfigWith({}, { 'current.pem': cert + key });
+      const hub = await logIn({ kubeconfig, kubeletFiles: { certificate: join(dir, 'current.pem'), ca: '' } });
+      expect(await hub.whoAmI()).toBe('system:node:inline');
+      return hub.credentials.report().expires!.slice(0, 4);
+    };
+    const rotated = [await until(2099), await until(2080), await until(2099, 'other')];
+    expect(await Promise.all(rotated.map(expiryBeside))).toEqual(['2099', '2090', '2090']);
+  });
+
   test("once expired makes the node's requests offline, and nobody else's, until it is replaced", async () => {
     const expired = await cluster.nodeCertificate('till-7', { notAfter: new Date(Date.now() - 60_000) });
     const { kubeconfig, write } = kubeconfigWith(ONE_PEM, { 'current.pem': pem(expired) });
