@@ -55,7 +55,7 @@ export function followLiveSettings(options: LiveSettingsOptions): void {
 }
 
 /** The cluster may add agents, and nothing else: which filters exist and run is the node's own business. */
-export function readLiveSettings(data: Data, selection: readonly Selected[]): LiveSettings {
+function readLiveSettings(data: Data, selection: readonly Selected[]): LiveSettings {
   const filters = selection.map(({ filter }) => filter);
   const mistakes: string[] = [];
   const entries = Object.entries(data).flatMap(([key, text]) => {

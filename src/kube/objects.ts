@@ -3,7 +3,6 @@ import type { Container, EnvVar, Pod, PodSpec } from 'kubernetes-types/core/v1.d
 export type {
   ConfigMap,
   Container,
-  EndpointAddress,
   Endpoints,
   EnvVar,
   Pod,
