@@ -153,7 +153,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
 async function openBareStore(options: HubOptions): Promise<Store> {
   const store = new Store(storeOptions(options), options.log);
   const ignore = (): void => {};
-  await store.open({ found: ignore, stored: ignore, lost: ignore, canRefill: () => true });
+  await store.open({ found: ignore, stored: ignore, lost: ignore, recovered: ignore, canRefill: () => true });
   return store;
 }
 
