@@ -1,6 +1,7 @@
-import type { Status } from '../kube/status.ts';
+import type { ApiResponse } from '../kube/handler.ts';
+import { failure, type Status } from '../kube/status.ts';
 import { join } from './carry.ts';
-import type { Encoding } from './encoding.ts';
+import { contentTypeOf, type Encoding } from './encoding.ts';
 import { fields } from './fields.ts';
 import type { Plain } from './plain.ts';
 import { FieldWriter } from './protobuf/writer.ts';
@@ -50,6 +51,16 @@ export class WatchBody implements AsyncIterable<Buffer> {
   }
 }
 
+/** A watch of the hub's own making. With a single batch it ends after that. */
+export function watchResponse(encoding: Encoding, events: AsyncIterable<WatchEvent[]> | WatchEvent[]): ApiResponse {
+  const body = new WatchBody(encoding, Array.isArray(events) ? only(events) : events);
+  return { status: 200, headers: { 'content-type': contentTypeOf(encoding, 'watch') }, body };
+}
+
+async function* only(batch: WatchEvent[]): AsyncGenerator<WatchEvent[]> {
+  yield batch;
+}
+
 export function bookmark(
   encoding: Encoding,
   type: TypeMeta,
@@ -67,6 +78,11 @@ export function endsInitialEvents({ type, object }: WatchEvent): boolean {
 
 export function errorEvent(encoding: Encoding, { apiVersion, kind, ...status }: Status): WatchEvent {
   return new WatchEvent('ERROR', encode(encoding, { apiVersion, kind }, status));
+}
+
+/** The 410 that makes a client list again. */
+export function expiredEvent(encoding: Encoding, why: string): WatchEvent {
+  return errorEvent(encoding, failure(410, 'Expired', why));
 }
 
 export function readStatus(object: RawObject): Status {

@@ -15,13 +15,17 @@ export interface PodNeeds {
   readonly account: string;
   /** Its claims' volumes, and their Secrets, follow from `needsBehind`. */
   readonly needs: readonly Need[];
+  /** Its ResourceClaims, by `nameOfNeed`. They are only kept, since they do not change under a pod. */
+  readonly devices: readonly string[];
 }
 
 const CONTAINERS = ['containers', 'initContainers', 'ephemeralContainers'] as const;
-const podFields = fields<Pod>([
-  ...['serviceAccountName', 'volumes', 'imagePullSecrets'].map((field) => `spec.${field}`),
+type Claims = { readonly resourceClaimName?: string }[];
+const podFields = fields<Pod & { spec?: { resourceClaims?: Claims }; status?: { resourceClaimStatuses?: Claims } }>([
+  ...['serviceAccountName', 'volumes', 'imagePullSecrets', 'resourceClaims'].map((field) => `spec.${field}`),
   ...CONTAINERS.flatMap((kind) => [`spec.${kind}.env.valueFrom`, `spec.${kind}.envFrom`]),
   'status.phase',
+  'status.resourceClaimStatuses',
 ]);
 const specField = fields<PersistentVolume & PersistentVolumeClaim>(['spec']);
 
@@ -68,8 +72,12 @@ export function needsOf(object: RawObject): PodNeeds {
       volumes.map((it) => ({ name: it.ephemeral ? `${name}-${it.name}` : it.persistentVolumeClaim?.claimName })),
     ),
   ];
+  const claims: Claims = [...(spec?.resourceClaims ?? []), ...(status?.resourceClaimStatuses ?? [])];
+  const devices = claims.map((claim) =>
+    nameOfNeed({ resource: 'resourceclaims', namespace, name: claim.resourceClaimName ?? '' }),
+  );
   const finished = status?.phase === 'Succeeded' || status?.phase === 'Failed';
-  return { uid, namespace, account: spec?.serviceAccountName || 'default', needs: finished ? [] : needs };
+  return { uid, namespace, account: spec?.serviceAccountName || 'default', needs: finished ? [] : needs, devices };
 }
 
 /** What a claim or a volume leads to. */

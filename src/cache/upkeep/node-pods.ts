@@ -47,6 +47,7 @@ export class NodePods {
     return lists.sort((a, b) => b.head.sequence - a.head.sequence)[0];
   }
 
+  /** Again at each bookmark, since kubelet may make a directory after its pod has left, and never remove it. */
   async noteDirectories(view: View): Promise<void> {
     if (!isPodList(view)) return;
     const uids = await this.#onDisk();

@@ -22,6 +22,8 @@ export interface Reliance {
 export function isReliedOn(view: View, { objects, users, hasVolumes }: Reliance): boolean {
   const { user, scope } = view.head.subject;
   if (!isKubelets(view)) return users.has(user);
+  // kubelet gets it once, at its start, and registers no CSI driver without it.
+  if (scope.resource === 'csinodes') return true;
   // kubelet gets one to mount a CSI volume. Its name is a hash, which does not say for which.
   return scope.resource === 'volumeattachments' ? hasVolumes : objects.has(nameOfNeed(scope));
 }

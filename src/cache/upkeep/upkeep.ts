@@ -82,7 +82,10 @@ export class Upkeep {
     const { views, maxBytes } = this.#context;
     const owner = grown?.head.subject.owner ?? NODE.owner;
     const owned = views.catalog.ownedBy(owner);
-    if (owner !== NODE.owner && owned.size > MAX_VIEWS_PER_CALLER) this.#evict([owned.values().next().value as View]);
+    if (owner !== NODE.owner && owned.size > MAX_VIEWS_PER_CALLER) {
+      const all = [...owned];
+      this.#evict([all.find(({ id }) => views.watchers(id) === 0) ?? (all[0] as View)]);
+    }
     if (views.storedBytes > maxBytes || views.catalog.size > MAX_VIEWS) {
       this.#evict(overLimit(views.catalog.all(), this.#reliance, maxBytes));
     }
@@ -131,7 +134,7 @@ export class Upkeep {
     );
     const named = new Map(needs.map((need) => [nameOfNeed(need), need]));
     this.#reliance = {
-      objects: new Set(named.keys()),
+      objects: new Set([...named.keys(), ...here.flatMap((pod) => pod.devices)]),
       hasVolumes: needs.some(({ resource }) => resource === 'persistentvolumes'),
       users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
     };

@@ -27,7 +27,7 @@ export interface Listing {
 export interface ViewHooks {
   /** The view or its size on disk is new. */
   grown?(view: View): void;
-  /** Objects may have left it. */
+  /** Objects may have left it, just now or before a bookmark. */
   shrunk?(view: View): void;
   /** The disk takes writes again. */
   recovered?(): void;
@@ -51,6 +51,8 @@ export class Views {
   readonly #store: Store;
   readonly #log: Log;
   readonly #watchers = new Map<string, Set<() => void>>();
+  /** The last sequence of the run before. If that was killed, its bookmarks are lost. */
+  #inherited = 0;
   readonly #savedUse = new WeakMap<View, number>();
   #canRefill = (): boolean => false;
 
@@ -150,7 +152,7 @@ export class Views {
       view.content.bookmarks += fresh.length - changes.length;
       view.content.announce();
     }
-    if (changes.some(({ type }) => type === 'DELETED')) this.hooks.shrunk?.(view);
+    if (fresh.some(({ type }) => type === 'DELETED' || type === 'BOOKMARK')) this.hooks.shrunk?.(view);
     return true;
   }
 
@@ -198,7 +200,7 @@ export class Views {
   /** Saves the positions that bookmarks have moved, ahead of a stop or an outage. */
   settle(): void {
     for (const view of this.catalog.all()) {
-      if (!view.head.drifting) continue;
+      if (!view.head.drifting || view.head.sequence <= this.#inherited) continue;
       view.head.drifting = false;
       this.save(view);
     }
@@ -298,6 +300,7 @@ export class Views {
         const view: View = { id, head: head as ViewHead, storedBytes: 0 };
         this.catalog.add(view);
         this.#resize(view, storedBytes);
+        this.#inherited = Math.max(this.#inherited, view.head.sequence);
         this.sequence = Math.max(this.sequence, view.head.sequence);
         this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
       }

@@ -1,7 +1,7 @@
 import { buffer } from 'node:stream/consumers';
 import { openCache } from '../../../src/cache/cache.ts';
 import type { CacheOptions } from '../../../src/cache/options.ts';
-import type { ApiRequest } from '../../../src/kube/handler.ts';
+import type { ApiRequest, ApiResponse, Handler } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
 import { protobuf, sharedCluster, tempDir, unique } from '../../support/index.ts';
@@ -21,8 +21,7 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
     ...{ cacheAgents: [], cacheServiceAccounts: [], poolScopeResources: [], ...given },
   };
   const cache = await openCache(options, link, { debug: ignore, info: ignore, warn: ignore, error: ignore });
-  const handle = cache.stage(async (request) => {
-    if (!link.online) throw new UnreachableError('the test has cut the link');
+  const send: Handler = async (request) => {
     const { caller, method, body, signal } = request;
     const headers = { ...request.headers, ...(caller.kind === 'token' && { authorization: caller.authorization }) };
     sent.push(request);
@@ -30,6 +29,12 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
     open.add(request);
     response.on('error', ignore).on('close', () => open.delete(request));
     return { status: response.statusCode!, headers: response.headers, body: response };
+  };
+  /** A test may come between the cache and the server. */
+  const between = { intercept: (request: ApiRequest, send: Handler): Promise<ApiResponse> => send(request) };
+  const handle = cache.stage(async (request) => {
+    if (!link.online) throw new UnreachableError('the test has cut the link');
+    return between.intercept(request, send);
   });
 
   const start = (
@@ -53,7 +58,7 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
   };
 
   return {
-    ...{ cache, link, sent, open, options, nodeName, start, ask },
+    ...{ cache, link, between, sent, open, options, nodeName, start, ask },
     ownPods: `/api/v1/pods?fieldSelector=spec.nodeName%3D${nodeName}`,
     /** Time passes, and kubelet talks to the server if it can. */
     async pass(seconds: number) {

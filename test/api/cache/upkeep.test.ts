@@ -1,8 +1,10 @@
 import { randomBytes, randomUUID } from 'node:crypto';
-import { mkdirSync } from 'node:fs';
+import { cpSync, mkdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, expect, jest, test } from '@jest/globals';
-import { configMap, eventually, pod, secret, sharedCluster, times, unique } from '../../support/index.ts';
+import type { ListBody } from '../../../src/wire/list.ts';
+import { bookmark, watchResponse } from '../../../src/wire/watch.ts';
+import { configMap, eventually, pod, secret, sharedCluster, tempDir, times, unique } from '../../support/index.ts';
 import { cacheInProcess } from './in-process.ts';
 import { accountOf } from './outage.ts';
 
@@ -15,6 +17,22 @@ afterEach(async () => {
   jest.restoreAllMocks();
   await node.cache.close();
 });
+
+/** kubelet watches its pods from this version, and a minute later the server sends a bookmark, just beyond it. */
+async function passBookmark(from: string) {
+  const version = String(Number(from) + 1);
+  const { intercept } = node.between;
+  node.between.intercept = async () =>
+    watchResponse('protobuf', [bookmark('protobuf', { apiVersion: 'v1', kind: 'Pod' }, version)]);
+  await node.ask(`${node.ownPods}&watch=true&resourceVersion=${from}`);
+  Object.assign(node.between, { intercept });
+  return version;
+}
+
+async function listPods() {
+  const { body } = await node.start(node.ownPods);
+  return (await (body as ListBody).read(() => {})).resourceVersion;
+}
 
 /** A pod with one of everything, each read as kubelet and the pod itself would. */
 async function startPod() {
@@ -38,13 +56,18 @@ async function startPod() {
       metadata: { name: volume },
       spec: { ...storage, capacity: { storage: '1Mi' }, hostPath: { path: '/data' }, claimRef: claim },
     },
+    { apiVersion: 'resource.k8s.io/v1', kind: 'ResourceClaim', metadata: { namespace, name: 'gpu' }, spec: {} },
+    { apiVersion: 'storage.k8s.io/v1', kind: 'CSINode', metadata: { name: node.nodeName }, spec: { drivers: [] } },
   ]);
   const env = [{ name: 'PASSWORD', valueFrom: { secretKeyRef: { name: 'password', key: 'key' } } }];
   const volumes = [
     { name: 'scratch', configMap: { name: 'fixed' } },
     { name: 'data', persistentVolumeClaim: { claimName: 'data' } },
   ];
-  const object = await admin.create(pod({ namespace, name: 'web' }, { nodeName: node.nodeName, env, volumes }));
+  const resourceClaims = [{ name: 'gpu', resourceClaimName: 'gpu' }];
+  const object = await admin.create(
+    pod({ namespace, name: 'web' }, { nodeName: node.nodeName, env, volumes, resourceClaims }),
+  );
   await cluster.grant(accountOf(namespace), [{ resources: ['secrets', 'configmaps'] }], namespace);
   const self = { token: await cluster.token(namespace), agent: 'coredns' };
   const base = `/api/v1/namespaces/${namespace}`;
@@ -53,6 +76,8 @@ async function startPod() {
     secret: [`${base}/secrets?fieldSelector=metadata.name%3Dpassword`],
     claim: [`${base}/persistentvolumeclaims/data`],
     volume: [`/api/v1/persistentvolumes/${volume}`],
+    device: [`/apis/resource.k8s.io/v1/namespaces/${namespace}/resourceclaims/gpu`],
+    drivers: [`/apis/storage.k8s.io/v1/csinodes/${node.nodeName}`],
     ownSecret: [`${base}/secrets/own`, self],
     ownList: [`${base}/configmaps`, self],
   };
@@ -85,9 +110,9 @@ test('what a pod needs stays for as long as the pod, its Secrets go soon after i
   await node.pass(1);
   await eventually(() => node.open.size === 0);
   await node.pass(60);
-  expect(await kept()).toEqual(['configMap', 'claim', 'volume', 'ownList']);
+  expect(await kept()).toEqual(['configMap', 'claim', 'volume', 'device', 'drivers', 'ownList']);
   await node.pass(day);
-  expect(await kept()).toEqual([]);
+  expect(await kept()).toEqual(['drivers']);
 });
 
 test('nothing ages while the link is down, or when the clock jumps', async () => {
@@ -166,11 +191,20 @@ test("at --cache-max-size the least used views go, and kubelet's last", async ()
   expect(node.cache.report().evicted).toBeGreaterThan(3);
 });
 
-test('one caller keeps at most a thousand views, under whatever questions', async () => {
+test('one caller keeps at most a thousand views, and those that it watches are among them', async () => {
   node = await cacheInProcess();
-  const app = { token: await cluster.token(await cluster.namespace()), agent: 'coredns' };
+  const namespace = await cluster.namespace();
+  const maps = `/api/v1/namespaces/${namespace}/configmaps`;
+  await cluster.grant(accountOf(namespace), [{ resources: ['configmaps'] }], namespace);
+  const app = { token: await cluster.token(namespace), agent: 'coredns' };
   await node.ask(node.ownPods);
+  await node.ask(maps, app);
+  const leave = new AbortController();
+  const watch = node.ask(`${maps}?watch=true`, { ...app, signal: leave.signal }).catch(() => {});
   for (let i = 0; i < 1020; i++) await node.ask(`/version?nonce=${i}`, app);
+  expect((await node.offline(maps, app)).status).toBe(200);
+  leave.abort();
+  await watch;
   expect(node.cache.report().views).toBe(1001);
   expect((await node.offline('/version?nonce=0', app)).status).toBe(503);
   expect((await node.offline('/version?nonce=1019', app)).status).toBe(200);
@@ -189,16 +223,26 @@ test('a pod list that lacks a newer pod on disk is not served; the leftovers of 
   expect((await node.offline(node.ownPods)).text).toContain(object.metadata.uid);
   onDisk(randomUUID());
   expect((await node.offline(node.ownPods)).status).toBe(503);
+
+  const version = await listPods();
+  await eventually(async () => (await node.offline(node.ownPods)).status === 200);
+  onDisk(randomUUID());
+  await passBookmark(version);
+  await eventually(async () => (await node.offline(node.ownPods)).status === 200);
 });
 
-test('a shared view stops once nobody reads it, and stays on disk for its readers', async () => {
-  node = await cacheInProcess({ poolScopeResources: [{ group: '', version: 'v1', resource: 'services' }] });
-  const services = '/api/v1/services?resourceVersion=0';
-  await node.ask(services);
-  await eventually(() => expect([...node.open].map(({ verb }) => verb)).toEqual(['watch']));
-  await node.pass(10);
-  expect(node.cache.report().shared).toHaveLength(1);
-  await node.pass(60);
-  await eventually(() => node.open.size === 0);
-  expect((await node.offline(services)).text).toContain('kubernetes');
+test('a running kubelet that is ahead by the bookmarks of a killed hub does not cost it the pod list', async () => {
+  node = await cacheInProcess();
+  const saved = await passBookmark(await listPods());
+  await node.cache.store.flush();
+  const unsaved = await passBookmark(saved);
+  const rootDir = tempDir();
+  cpSync(node.options.rootDir, rootDir, { recursive: true });
+  for (let restart = 0; restart < 2; restart++) {
+    await node.cache.close();
+    node = await cacheInProcess({ rootDir }, node.nodeName);
+  }
+  const watch = `${node.ownPods}&watch=true&resourceVersion=${unsaved}`;
+  expect((await node.offline(watch, { signal: AbortSignal.abort() })).status).toBe(200);
+  expect((await node.offline(node.ownPods)).status).toBe(200);
 });

@@ -55,6 +55,7 @@ export const pod: Message = {
     runtimeClassName: pointer(29),
     enableServiceLinks: pointer(30, flag),
     ephemeralContainers: list(34, { common: inline(1, container), targetContainerName: one(2) }),
+    resourceClaims: list(39, { name: one(1), resourceClaimName: pointer(3) }),
   }),
   status: one(3, {
     phase: one(1),
@@ -64,5 +65,6 @@ export const pod: Message = {
     startTime: one(7, time),
     nominatedNodeName: one(11),
     podIPs: list(12, { ip: one(1) }),
+    resourceClaimStatuses: list(15, { name: one(1), resourceClaimName: pointer(2) }),
   }),
 };
