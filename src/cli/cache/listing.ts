@@ -24,6 +24,8 @@ export async function summarise(views: Views, view: View): Promise<ViewSummary> 
   const { storedBytes: bytes } = view;
   const { subject, behind, source, reply } = view.head;
   const { scope } = subject;
+  const holder = source ? views.catalog.get(source) : view;
+  const orphaned = holder === undefined || holder.head.behind;
   const content = await views.content(view);
   const refusal = reply && reply.status !== 200 ? (`HTTP ${reply.status}` as const) : undefined;
   const selectors = [scope.name, scope.fieldSelector, scope.labelSelector].filter(Boolean).join(',');
@@ -39,7 +41,7 @@ export async function summarise(views: Views, view: View): Promise<ViewSummary> 
     resourceVersion: view.head.resourceVersion,
     bytes,
     confirmed: new Date(view.head.confirmedAt).toISOString(),
-    state: behind ? 'behind' : !content ? 'damaged' : source ? 'shared' : (refusal ?? 'ok'),
+    state: behind || orphaned ? 'behind' : !content ? 'damaged' : source ? 'shared' : (refusal ?? 'ok'),
   };
 }
 

@@ -1,3 +1,4 @@
+import { select } from '../../cache/reading/selection.ts';
 import type { View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
 import { fields } from '../../wire/fields.ts';
@@ -18,8 +19,11 @@ export async function objectsIn(
   for (const view of chosen.toSorted((a, b) => b.head.sequence - a.head.sequence)) {
     if (view.head.subject.form !== 'objects' || view.head.reply) continue;
     const holder = view.head.source ? views.catalog.get(view.head.source) : view;
-    for (const [key, object] of (holder && (await views.content(holder)))?.entries() ?? []) {
+    const selection = holder && !view.head.behind && select(holder.head, view.head.subject.scope, 'objects');
+    if (!selection) continue;
+    for (const [key, object] of (await views.content(holder))?.entries() ?? []) {
       const { meta } = object;
+      if (!selection.includes(key, object)) continue;
       if ((namespace ?? meta.namespace) !== meta.namespace || (name ?? meta.name) !== meta.name) continue;
       const place = `${view.head.subject.scope.group} ${key}`;
       const known = found.get(place);

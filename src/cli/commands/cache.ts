@@ -31,13 +31,14 @@ export function define(command: Command): void {
 function add(command: Command, action: Action): void {
   command
     .option('-n, --namespace <name>', 'Only this namespace.')
+    .addOption(new Option('-A, --all-namespaces', 'The default.').hideHelp())
     .option('--agent <name>', "Only this agent's views.")
     .addOption(new Option('-o, --output <format>', 'How to print.').choices(['table', 'json']).default('table'));
   // The hub's own --namespace is another thing, which only the settings file may name here.
   const table = { ...settingsTable, namespace: { ...settingsTable.nodeName, read: (): undefined => undefined } };
   const settings = addSettings(command, table, { shown: ['rootDir', 'cacheKeyFile'], installed: true });
   command.action(async () => {
-    const [resource, name] = command.args;
+    const [resource, name] = command.args.flatMap((word) => (command.name() === 'get' ? word.split('/') : word));
     const options = { ...command.opts<Options>(), resource, name };
     command.setOptionValue('namespace', undefined);
     const inspection = await inspectCache(await settings());

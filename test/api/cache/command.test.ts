@@ -9,11 +9,12 @@ import {
   outpost,
   pod,
   protobuf,
+  service,
   sharedCluster,
   startHub,
   tempDir,
 } from '../../support/index.ts';
-import { accountOf, cutLink, storedViews } from './outage.ts';
+import { accountOf, cutLink, namesOf, storedViews } from './outage.ts';
 
 const cluster = sharedCluster();
 let hub: Hub;
@@ -28,9 +29,13 @@ beforeAll(async () => {
   [settings] = await cluster.admin.createAll([
     configMap({ namespace: ns, name: 'settings' }),
     pod({ namespace: ns, name: 'web' }, { nodeName: hub.nodeName }),
+    service({ namespace: ns, name: 'web' }, { clusterIP: 'None' }),
   ]);
   ownPods = `/api/v1/pods?fieldSelector=spec.nodeName%3D${hub.nodeName}`;
   await hub.client().request(ownPods, { accept: protobuf });
+  await hub
+    .client({ agent: 'flanneld' })
+    .list('/api/v1/namespaces/default/services?resourceVersion=0&fieldSelector=metadata.name%3Dkubernetes');
   await hub.podClient({ token: await cluster.token(ns), agent: 'coredns' }).list(`/api/v1/namespaces/${ns}/configmaps`);
   await eventually(async () => (await storedViews(hub)).some((view) => view.agent === 'coredns'));
 });
@@ -66,6 +71,9 @@ test('get shows objects, and says where it shows only a part', async () => {
     new RegExp(`^NAMESPACE +NAME.*\\n${ns} +web +\\d+ +protobuf`),
   );
   expect(JSON.parse((await cache('get', 'configmap', 'settings', '-o', 'json')).stdout)).toEqual(settings);
+  expect((await cache('get', 'pod/web', '-A')).stdout).toContain(ns);
+  const shared = JSON.parse((await cache('get', 'svc', '--agent', 'flanneld', '-o', 'json')).stdout);
+  expect(namesOf(shared.items)).toEqual(['kubernetes']);
   const partial = await cache('get', 'pods', '-o', 'json');
   expect(JSON.parse(partial.stdout).items).toMatchObject([{ kind: 'Pod', spec: { nodeName: hub.nodeName } }]);
   expect(partial.stderr).toContain('protobuf');
@@ -107,5 +115,5 @@ test('verify finds a damaged view, which the hub then answers with 503', async (
   });
   await hub.start();
   expect((await hub.client().request(ownPods, { accept: protobuf })).status).toBe(503);
-  expect(hub.logs()).toContain('a cached view is unreadable');
+  expect(hub.logs()).toContain('a cached view is lost');
 });
