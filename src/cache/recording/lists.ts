@@ -33,15 +33,18 @@ export class ListRecorder {
     if (!framed || (token !== '' && this.#unfinished.get(id)?.token !== token)) return response;
     const listing = token === '' ? this.#views.listing(subject, askedAt) : (this.#take(id) as Listing);
     let type: TypeMeta | undefined;
+    // The items of a metrics API have no names to be kept under.
+    let named = true;
     const body = framed.body.observe({
       items: (batch): void => {
         type ??= batch[0]?.type;
+        named &&= batch.every(({ meta }) => meta.name !== '');
         for (const object of batch) listing.add(object);
       },
       abandoned: listing.discard,
       end: (head): void => {
         const { resourceVersion } = head;
-        if (!isForm(subject, itemType(head))) listing.discard();
+        if (!named || !isForm(subject, itemType(head))) listing.discard();
         else if (head.continue !== '') this.#keep(id, { listing, token: head.continue, vital: isVital(subject) });
         else listing.commit({ resourceVersion, type: type?.kind ? type : itemType(head), listKind: head.type.kind });
       },

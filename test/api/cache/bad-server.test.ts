@@ -101,3 +101,12 @@ test("a server's 500 falls back on the cache, and a 429 does not", async () => {
   reply = status(429);
   expect((await kubelet.request(maps)).status).toBe(429);
 });
+
+test('a list whose items have no names, as metrics APIs send, is passed on and not kept', async () => {
+  const list = { kind: 'ValueList', apiVersion: 'v1', metadata: {}, items: [{ value: '1' }, { value: '2' }] };
+  const path = `${maps}?fieldSelector=metric%3Dload`;
+  reply = { type: json, body: Buffer.from(JSON.stringify(list)) };
+  expect(await hub.client().json(path)).toEqual(list);
+  await cutLink(hub);
+  expect((await hub.client().request(path)).status).toBe(503);
+});
