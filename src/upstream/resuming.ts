@@ -1,11 +1,11 @@
 import { readBody } from '../kube/body.ts';
 import { type ApiRequest, type ApiResponse, type Handler, header, type Link, type Stage } from '../kube/handler.ts';
 import { withQuery } from '../kube/request.ts';
-import { failure, UnreachableError } from '../kube/status.ts';
-import { contentTypeOf, type Encoding, parseAccept } from '../wire/encoding.ts';
+import { UnreachableError } from '../kube/status.ts';
+import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import { frameWatch } from '../wire/framing.ts';
-import { latestVersion } from '../wire/relist.ts';
-import { errorEvent, readStatus, WatchBody, type WatchEvent } from '../wire/watch.ts';
+import { aheadOfServer, latestVersion } from '../wire/relist.ts';
+import { expiredEvent, readStatus, WatchBody, type WatchEvent, watchResponse } from '../wire/watch.ts';
 import { initialEventsAgain, unlessRefused } from './initial-events.ts';
 import { Lifetime } from './lifetime.ts';
 import { Progress } from './progress.ts';
@@ -71,7 +71,7 @@ class Watch {
     } catch (error) {
       const { timedOut } = this.#life;
       this.#life.end();
-      if (timedOut) return this.#answer(only([]));
+      if (timedOut) return watchResponse(this.#encoding, []);
       throw error;
     }
   }
@@ -190,7 +190,7 @@ class Watch {
     const { version } = this.#progress;
     if (version === '') return this.#begin();
     if (await this.#versions.isAhead(this.#request, version, lostAt)) {
-      return this.#gone(`resourceVersion ${version} is ahead of the server's, which was restored or rebuilt`);
+      return this.#gone(aheadOfServer(version));
     }
     return this.#ask({ resourceVersion: version, resourceVersionMatch: undefined, sendInitialEvents: undefined });
   }
@@ -209,7 +209,7 @@ class Watch {
     const events = await initialEventsAgain(this.#next, this.#request, progress.snapshot);
     if (!events) return progress.isEmpty ? this.#begin() : this.#gone('the watch was cut during its initial events');
     progress.replay();
-    return this.#answer(events);
+    return watchResponse(this.#encoding, events);
   }
 
   #ask(query: Record<string, string | undefined>): Promise<ApiResponse> {
@@ -225,15 +225,6 @@ class Watch {
   }
 
   #gone(why: string): ApiResponse {
-    return this.#answer(only([errorEvent(this.#encoding, failure(410, 'Expired', why))]));
+    return watchResponse(this.#encoding, [expiredEvent(this.#encoding, why)]);
   }
-
-  #answer(events: AsyncIterable<WatchEvent[]>): ApiResponse {
-    const headers = { 'content-type': contentTypeOf(this.#encoding, 'watch') };
-    return { status: 200, headers, body: new WatchBody(this.#encoding, events) };
-  }
-}
-
-async function* only(batch: WatchEvent[]): AsyncGenerator<WatchEvent[]> {
-  yield batch;
 }

@@ -38,3 +38,8 @@ export async function latestVersion(next: Handler, watch: ApiRequest): Promise<s
   const version = (await list?.read(() => undefined))?.resourceVersion ?? '';
   return /^\d+$/.test(version) ? version : '';
 }
+
+/** Why a watch ends whose version is beyond the latest. The server would accept it, and send nothing. */
+export function aheadOfServer(version: string): string {
+  return `resourceVersion ${version} is ahead of the server's, which was restored or rebuilt`;
+}

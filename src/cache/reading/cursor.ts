@@ -1,9 +1,8 @@
-import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import type { ApiRequest } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import { failure } from '../../kube/status.ts';
-import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import type { Encoding } from '../../wire/encoding.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
-import { bookmark, errorEvent, WatchBody, WatchEvent } from '../../wire/watch.ts';
+import { bookmark, expiredEvent, WatchEvent } from '../../wire/watch.ts';
 import type { Change, Content } from '../views/content.ts';
 import type { State } from './list.ts';
 import type { Moment } from './moment.ts';
@@ -95,16 +94,8 @@ export class Cursor {
   }
 }
 
-export function watchResponse(encoding: Encoding, events: AsyncIterable<WatchEvent[]>): ApiResponse {
-  return {
-    status: 200,
-    headers: { 'content-type': contentTypeOf(encoding, 'watch') },
-    body: new WatchBody(encoding, events),
-  };
-}
-
 export function expired(encoding: Encoding, asked: string, oldest: string): WatchEvent {
-  return errorEvent(encoding, failure(410, 'Expired', `too old resource version: ${asked} (${oldest})`));
+  return expiredEvent(encoding, `too old resource version: ${asked} (${oldest})`);
 }
 
 /** When the watch ends, on the clock of `performance.now()`. */

@@ -1,9 +1,8 @@
 import type { ApiRequest, Handler, Link } from '../../kube/handler.ts';
 import { withQuery } from '../../kube/request.ts';
-import { failure } from '../../kube/status.ts';
 import type { MediaRange } from '../../wire/encoding.ts';
 import { bufferResponse, frameWatch } from '../../wire/framing.ts';
-import { errorEvent, type WatchEvent } from '../../wire/watch.ts';
+import { expiredEvent, type WatchEvent } from '../../wire/watch.ts';
 import { until } from '../wait.ts';
 import { type Cursor, deadlineOf } from './cursor.ts';
 
@@ -40,6 +39,5 @@ export async function* offlineWatch(
   if (framed) return yield* framed.body.events;
   // On anything else the watch just ends, and the client's next one gets the server's own answer.
   await bufferResponse(response);
-  if (response.status === 410)
-    yield [errorEvent(range.encoding ?? 'json', failure(410, 'Expired', 'too old resource version'))];
+  if (response.status === 410) yield [expiredEvent(range.encoding ?? 'json', 'too old resource version')];
 }

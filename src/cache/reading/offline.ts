@@ -4,13 +4,13 @@ import { failure, statusResponse } from '../../kube/status.ts';
 import { contentTypeOf, type MediaRange } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
-import type { WatchEvent } from '../../wire/watch.ts';
+import { watchResponse } from '../../wire/watch.ts';
 import type { Content } from '../views/content.ts';
 import { covers, keyOf, type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, type Form, formOf, idOf, type Owner, subjectOf } from '../views/subject.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
-import { Cursor, expired, watchResponse } from './cursor.ts';
+import { Cursor, expired } from './cursor.ts';
 import { listFrom, reaches } from './list.ts';
 import { type Moment, momentOf } from './moment.ts';
 import { offlineWatch, type Uplink } from './offline-watch.ts';
@@ -136,7 +136,7 @@ export class Offline {
     const cursor = Cursor.open(state, selection, moment, request);
     const { encoding } = selection;
     if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, this.#uplink));
-    return watchResponse(encoding, only(expired(encoding, request.options.resourceVersion, content.historyFrom)));
+    return watchResponse(encoding, [expired(encoding, request.options.resourceVersion, content.historyFrom)]);
   }
 }
 
@@ -151,8 +151,4 @@ function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Ca
 function fitsNamespacing({ namespace }: Scope, content: Content, byName: boolean): boolean {
   const namespaced = content.entries()[0]?.[0].includes('/');
   return namespaced === undefined || (namespace === '' ? !byName || !namespaced : namespaced);
-}
-
-async function* only(event: WatchEvent): AsyncGenerator<WatchEvent[]> {
-  yield [event];
 }

@@ -6,7 +6,8 @@ import { UnreachableError } from '../../kube/status.ts';
 import type { Log } from '../../telemetry.ts';
 import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
 import { follow } from '../../wire/follow.ts';
-import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import { frameWatch } from '../../wire/framing.ts';
+import { latestVersion } from '../../wire/relist.ts';
 import { NODE } from '../callers/identity.ts';
 import { SHARED_AGENT } from '../owners.ts';
 import { idOf } from '../views/subject.ts';
@@ -78,35 +79,22 @@ export class SharedView {
     );
   }
 
-  /** The server's resourceVersion of this moment, for a few bytes. */
-  async latestVersion(signal: AbortSignal): Promise<string | undefined> {
-    if (performance.now() < this.#provableFrom) return undefined;
-    const accept = `${contentTypeOf(this.encoding)};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1`;
-    const request = ownRequest('GET', `${pathOf(this.resource)}?limit=1`, { signal, headers: { accept } });
-    const list = frameList(await bufferResponse(await this.#context.direct(request)));
-    return (await list?.body.read(() => {}))?.resourceVersion;
+  /** Resolves to whether the view is shown to hold every write up to this moment. */
+  async catchUp(signal: AbortSignal): Promise<boolean> {
+    if (performance.now() < this.#provableFrom) return false;
+    const known = this.#context.views.catalog.get(this.id)?.head.resourceVersion ?? '';
+    const latest = await this.#latest(signal);
+    // A view that is ahead of the server is from before a restore of etcd.
+    if (latest === '' || compareVersions(known, latest) > 0) return false;
+    await this.settled(signal);
+    return this.#reach(latest, signal);
   }
 
-  /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
-  async reach(version: string, signal: AbortSignal): Promise<boolean> {
-    const from = this.live?.head.resourceVersion;
-    const reached = (): boolean => compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
-    if (from === undefined || reached()) return reached();
-    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${BOOKMARK_TIMEOUT_SECONDS}&resourceVersion=${from}`;
-    const done = new AbortController();
-    const options = {
-      signal: AbortSignal.any([signal, done.signal]),
-      headers: { accept: contentTypeOf(this.encoding) },
-    };
-    try {
-      const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
-      for await (const _ of frameWatch(response)?.body.events ?? []) if (reached()) break;
-    } finally {
-      done.abort();
-    }
-    // With an etcd that does not report progress, the server's bookmarks never catch up.
-    if (!reached()) this.#provableFrom = performance.now() + RETRY_PROOF_MS;
-    return reached();
+  /** Whether a reader's version is from before a restore of etcd. Usually the view just lags behind its list. */
+  async isForeign(version: string, signal: AbortSignal): Promise<boolean> {
+    if (compareVersions(version, this.live?.head.resourceVersion ?? '') <= 0) return false;
+    const latest = await this.#latest(signal);
+    return latest !== '' && compareVersions(version, latest) > 0;
   }
 
   onChange(listener: () => void): () => void {
@@ -152,6 +140,34 @@ export class SharedView {
         this.#enter(this.#phase, error.message);
       },
     });
+  }
+
+  #latest(signal: AbortSignal): Promise<string> {
+    return latestVersion(this.#context.direct, ownRequest('GET', pathOf(this.resource), { signal }));
+  }
+
+  /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
+  async #reach(version: string, signal: AbortSignal): Promise<boolean> {
+    const from = this.live?.head.resourceVersion;
+    const reached = (): boolean => compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
+    if (from === undefined || reached()) return reached();
+    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${BOOKMARK_TIMEOUT_SECONDS}&resourceVersion=${from}`;
+    const done = new AbortController();
+    const options = {
+      signal: AbortSignal.any([signal, done.signal]),
+      headers: { accept: contentTypeOf(this.encoding) },
+    };
+    try {
+      const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
+      for await (const batch of frameWatch(response)?.body.events ?? []) {
+        if (reached() || batch.at(-1)?.type === 'ERROR') return reached();
+      }
+    } finally {
+      done.abort();
+    }
+    // With an etcd that does not report progress, the server's bookmarks never catch up.
+    this.#provableFrom = performance.now() + RETRY_PROOF_MS;
+    return false;
   }
 
   #ask(request: ApiRequest): Promise<ApiResponse> {

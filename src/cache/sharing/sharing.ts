@@ -3,8 +3,10 @@ import { HUB_AGENT } from '../../kube/own-request.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
 import type { Encoding } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
+import { aheadOfServer } from '../../wire/relist.ts';
+import { expiredEvent, watchResponse } from '../../wire/watch.ts';
 import type { Owners } from '../owners.ts';
-import { Cursor, watchResponse } from '../reading/cursor.ts';
+import { Cursor } from '../reading/cursor.ts';
 import { listFrom, reaches } from '../reading/list.ts';
 import { type Moment, momentOf } from '../reading/moment.ts';
 import { select } from '../reading/selection.ts';
@@ -119,10 +121,11 @@ export class Sharing {
     this.#shared.set(key, shared);
     shared.readers++;
     try {
-      const latest = moment.at === 'latest' ? await shared.latestVersion(request.signal) : '';
-      if (latest === undefined) return undefined;
-      await shared.settled(request.signal);
-      if (!(await shared.reach(latest, request.signal))) return undefined;
+      if (moment.at !== 'latest') await shared.settled(request.signal);
+      else if (!(await shared.catchUp(request.signal))) return undefined;
+      if (moment.at === 'after' && (await shared.isForeign(moment.version, request.signal))) {
+        return watchResponse(encoding, [expiredEvent(encoding, aheadOfServer(moment.version))]);
+      }
     } finally {
       shared.readers--;
       shared.idleSeconds = 0;

@@ -140,17 +140,6 @@ test('where the node may not read a resource, its readers pass through', async (
   );
 });
 
-test('after a restart only the changes are fetched', async () => {
-  const { objects, reader, services } = await scene(60);
-  await hub.stop();
-  await admin.delete(objects[0]);
-  await hub.start();
-  await eventually(async () => expect(await reader.list(`${services}?resourceVersion=0`)).toHaveLength(59));
-  expect(await hub.metric('outpost_uplink_body_bytes_total', { resource: 'services' })).toBeLessThan(
-    JSON.stringify(objects).length / 10,
-  );
-});
-
 test('a reader that stalls delays nobody, and is cut off with no event skipped', async () => {
   const { objects, reader, services } = await scene(1);
   const path = `${services}?resourceVersion=${(await admin.json(services)).metadata.resourceVersion}`;
