@@ -20,6 +20,8 @@ export interface Connection {
   isNode: boolean | undefined;
   lookup?: Promise<boolean | undefined>;
   idleSince: number;
+  /** From a request that left nothing open. A new one costs Node.js 20 a tenth of a small request's time. */
+  spareController?: AbortController;
 }
 
 /**

@@ -37,7 +37,7 @@ export class Exchange implements OpenRequest {
   readonly #front: Front;
   readonly #connection: Connection;
   readonly #channel: Channel;
-  readonly #controller = new AbortController();
+  readonly #controller: AbortController;
   readonly #startedAt = performance.now();
   #request: ApiRequest | undefined;
   #release: (() => void) | undefined;
@@ -49,6 +49,8 @@ export class Exchange implements OpenRequest {
     this.#front = front;
     this.#connection = connection;
     this.#channel = channel;
+    this.#controller = connection.spareController ?? new AbortController();
+    connection.spareController = undefined;
     front.connections.begin(connection, this);
   }
 
@@ -86,6 +88,7 @@ export class Exchange implements OpenRequest {
     if (this.#closed) return;
     this.#closed = true;
     if (this.#answer !== 'whole') this.#controller.abort(OVER);
+    if (!this.#controller.signal.aborted) this.#connection.spareController = this.#controller;
     this.#release?.();
     this.#front.connections.end(this.#connection, this);
   }

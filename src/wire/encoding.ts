@@ -21,7 +21,15 @@ export function formatOf(contentType: string): { encoding: Encoding; as: string 
 }
 
 /** In the server's order of preference: by quality, then wildcards last. No header, or a wildcard, means JSON. */
-export function parseAccept(accept: string): MediaRange[] {
+export function parseAccept(accept: string): readonly MediaRange[] {
+  if (lastAccept?.text !== accept) lastAccept = { text: accept, ranges: rangesOf(accept) };
+  return lastAccept.ranges;
+}
+
+/** Several stages ask about one request's header. */
+let lastAccept: { readonly text: string; readonly ranges: readonly MediaRange[] } | undefined;
+
+function rangesOf(accept: string): MediaRange[] {
   if (accept.trim() === '') return [{ encoding: 'json', as: '', text: MEDIA_TYPES.json }];
   return accept
     .split(',')

@@ -32,8 +32,8 @@ export class Upkeep {
   readonly #context: UpkeepContext;
   readonly #refresher: Refresher;
   #reliance: Reliance | undefined;
-  /** By uid and resourceVersion, as of the pod list's `sequence`. */
-  #pods = { sequence: -1, needs: new Map<string, PodNeeds>() };
+  /** By uid and resourceVersion, as of one `edition` of the pod list. */
+  #pods: { readonly edition?: number; readonly needs: Map<string, PodNeeds> } = { edition: -1, needs: new Map() };
   #unverified: View[] = [];
   #evictionLogged = Number.NEGATIVE_INFINITY;
 
@@ -114,14 +114,15 @@ export class Upkeep {
   async #survey(seconds: number): Promise<Map<string, Need> | undefined> {
     const { views, pods, callers, cached } = this.#context;
     const { view } = pods;
-    if (view && !view.head.behind && view.head.sequence !== this.#pods.sequence) {
-      const objects = (await views.content(view))?.entries().map(([, pod]) => pod) ?? [];
+    if (view && !view.head.behind && view.edition !== this.#pods.edition) {
+      const content = await views.content(view);
+      if (!content) return undefined;
       const needs = new Map<string, PodNeeds>();
-      for (const pod of objects) {
+      for (const [, pod] of content.entries()) {
         const key = `${pod.meta.uid} ${pod.meta.resourceVersion}`;
         needs.set(key, this.#pods.needs.get(key) ?? needsOf(pod));
       }
-      this.#pods = { sequence: view.head.sequence, needs };
+      this.#pods = { edition: view.edition, needs };
     }
     if (!view || view.head.behind) {
       this.#reliance = undefined;

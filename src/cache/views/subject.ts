@@ -50,7 +50,7 @@ export function isVital({ owner }: Owner): boolean {
   return owner === NODE.owner;
 }
 
-export function acceptedBy(request: ApiRequest): MediaRange[] {
+export function acceptedBy(request: ApiRequest): readonly MediaRange[] {
   return parseAccept(header(request.headers, 'accept'));
 }
 

@@ -41,6 +41,8 @@ export interface View {
   readonly id: string;
   head: ViewHead;
   storedBytes: number;
+  /** Changes when its objects do, which neither a bookmark nor a list of the same objects does. */
+  edition?: number;
   /** The store lacks it. */
   unsaved?: boolean;
   content?: Content;

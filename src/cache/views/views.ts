@@ -1,3 +1,4 @@
+import { crc32 } from 'node:zlib';
 import { compareVersions } from '../../kube/resource-version.ts';
 import type { Log } from '../../telemetry.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
@@ -90,9 +91,11 @@ export class Views {
     const id = idOf(subject);
     const staging = this.#store.stage(id, isVital(subject));
     const content = this.memory.pinned.has(id) ? new Content() : undefined;
+    let edition = 0;
     return {
       add: (object): void => {
         const key = keyOf(object.meta);
+        edition = crc32(object.meta.resourceVersion, edition);
         staging.add({ change: 'LISTED', key, bytes: object.listItem() });
         content?.put(key, object);
       },
@@ -109,7 +112,7 @@ export class Views {
         const view = old ?? { id, head, storedBytes: 0 };
         if (!old) this.catalog.add(view);
         this.memory.release(view);
-        Object.assign(view, { head, content, unsaved: false });
+        Object.assign(view, { head, content, edition, unsaved: false });
         if (content) content.historyFrom = description.resourceVersion;
         this.confirm(view);
         staging.replace(head);
@@ -138,6 +141,7 @@ export class Views {
       ({ type, object }): Entry => ({ change: type as Change, key: keyOf(object.meta), bytes: object.listItem() }),
     );
     head.resourceVersion = last.object.meta.resourceVersion;
+    if (changes.length > 0) view.edition = crc32(head.resourceVersion, view.edition);
     this.confirm(view);
     // Every watch gets a bookmark each minute. Saving them all would never let the disk rest.
     if (entries.length > 0 || !head.drifting) {
