@@ -1,5 +1,6 @@
 /** A pod may outlive its object for a moment, and kubelet may ask for its token before the hub has noted it. */
 const GRACE_SECONDS = 30;
+const MAX_GRACED = 1024;
 
 /** Which pods are on this node, for whatever is kept on their behalf. */
 export class LocalPods {
@@ -27,16 +28,26 @@ export class LocalPods {
       else gone = this.#graced.delete(uid);
     }
     for (const uid of before ?? []) if (!uids.has(uid)) this.grace(uid);
-    if (gone) for (const listener of this.#listeners) listener();
+    if (gone) this.#sweep();
   }
 
   /** Counts the pod as here for a short while, whatever the list says. */
   grace(uid: string): void {
+    this.#graced.delete(uid);
     this.#graced.set(uid, GRACE_SECONDS);
+    if (this.#graced.size <= MAX_GRACED) return;
+    // With a dead disk no list ever comes. The pods that are still here are among those that asked last.
+    this.#graced.delete(this.#graced.keys().next().value as string);
+    this.#listed ??= new Set();
+    this.#sweep();
   }
 
   /** The listener forgets what it keeps for pods that `has` now denies. */
   onGone(listener: () => void): void {
     this.#listeners.push(listener);
+  }
+
+  #sweep(): void {
+    for (const listener of this.#listeners) listener();
   }
 }

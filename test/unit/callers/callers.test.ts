@@ -96,6 +96,17 @@ test("a deleted pod's tokens go soon after it, and a new pod's survive a list th
   expect([...tokens.values()].map(({ identity }) => identity.pod)).toEqual(['new']);
 });
 
+test('with no list of the pods, only the tokens of those that asked last are kept', () => {
+  const { callers, tokens } = setUp();
+  for (let i = 0; i < 1100; i++) {
+    const pod = i % 500 === 0 ? 'lasting' : `job-${i}`;
+    callers.pods.grace(pod);
+    callers.issued(`Bearer ${pod}`, accountIdentity('shop', 'till', pod));
+  }
+  expect(tokens.size).toBe(1024);
+  expect(['lasting', 'job-1'].map((pod) => callers.known(from(`Bearer ${pod}`))?.pod)).toEqual(['lasting', undefined]);
+});
+
 test("tokens expire by the server's clock, whatever the node's does", async () => {
   const { callers } = setUp();
   const request = from(jwt('ann', Date.now() + HOUR));
