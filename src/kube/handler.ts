@@ -46,6 +46,9 @@ export function header(headers: Headers, name: string): string {
   return typeof value === 'string' ? value : value.join(', ');
 }
 
+/** Watches come back at random within this time of the link. */
+export const RETURN_SPREAD_MS = 400;
+
 /** Whether the API server can be reached. */
 export interface Link {
   readonly online: boolean;

@@ -1,5 +1,13 @@
 import { readBody } from '../kube/body.ts';
-import { type ApiRequest, type ApiResponse, type Handler, header, type Link, type Stage } from '../kube/handler.ts';
+import {
+  type ApiRequest,
+  type ApiResponse,
+  type Handler,
+  header,
+  type Link,
+  RETURN_SPREAD_MS,
+  type Stage,
+} from '../kube/handler.ts';
 import { withQuery } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import { type Encoding, parseAccept } from '../wire/encoding.ts';
@@ -12,8 +20,6 @@ import { Progress } from './progress.ts';
 import { Versions } from './versions.ts';
 
 const FIRST_RETRY_MS = 100;
-/** Watches come back within this time of the link. */
-const RETURN_SPREAD_MS = 400;
 const LONGEST_RETRY_MS = 3000;
 /** A server that has just started turns watches away until its cache is filled. After this many, the client hears it. */
 const MAX_REFUSALS = 10;

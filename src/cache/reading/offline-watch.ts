@@ -1,4 +1,5 @@
-import type { ApiRequest, Handler, Link } from '../../kube/handler.ts';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type ApiRequest, type Handler, type Link, RETURN_SPREAD_MS } from '../../kube/handler.ts';
 import { withQuery } from '../../kube/request.ts';
 import type { MediaRange } from '../../wire/encoding.ts';
 import { bufferResponse, frameWatch } from '../../wire/framing.ts';
@@ -27,6 +28,7 @@ export async function* offlineWatch(
   // An event's bytes are a slice of the whole view's.
   yield missed.splice(0);
   if (!(await until(() => link.online, link, deadline - performance.now(), request.signal))) return;
+  await sleep(Math.random() * RETURN_SPREAD_MS);
 
   const rest = withQuery(request, {
     resourceVersion: cursor.position,
