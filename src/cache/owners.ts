@@ -5,7 +5,7 @@ import type { Callers, Identity } from './callers/callers.ts';
 import { accountUser } from './callers/identity.ts';
 import type { Owner } from './views/subject.ts';
 
-export const DEFAULT_AGENTS: readonly string[] = [
+const DEFAULT_AGENTS: readonly string[] = [
   'kubelet',
   'kube-proxy',
   'coredns',

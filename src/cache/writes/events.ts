@@ -8,7 +8,7 @@ import { Authors } from './authors.ts';
 import { Courier, type Loss } from './courier.ts';
 import { draft, type Letter } from './letter.ts';
 import { type Entry, Outbox } from './outbox.ts';
-import { buffered, isDryRun, orElse, type Write } from './write.ts';
+import { isDryRun, orElse, type Write } from './write.ts';
 
 export interface EventOptions {
   readonly store: Store;
@@ -72,8 +72,7 @@ export class EventRelay {
     if (identity) this.offerCredential(identity.owner, request.caller.authorization);
   }
 
-  async #write(request: ApiRequest, next: Handler): Promise<ApiResponse> {
-    const write = await buffered(request);
+  async #write(write: Write, next: Handler): Promise<ApiResponse> {
     if (this.outbox.size > 0 && this.#link.online) {
       // It must not overtake its author's backlog, unless there is no other way to deliver it.
       const owner = (await this.#callers.identify(write))?.owner;
@@ -135,7 +134,7 @@ export class EventRelay {
   }
 }
 
-function isEventWrite(request: ApiRequest): boolean {
+function isEventWrite(request: ApiRequest): request is Write {
   // No real Event is large enough to come as a stream, and holding those would let one pod fill the memory.
   if (!Buffer.isBuffer(request.body)) return false;
   const { verb, target, caller, impersonating } = request;

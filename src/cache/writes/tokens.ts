@@ -1,4 +1,5 @@
 import type { TokenRequest } from 'kubernetes-types/authentication/v1.d.ts';
+import { readBody } from '../../kube/body.ts';
 import type { ApiRequest, ApiResponse, Handler, Headers, Stage } from '../../kube/handler.ts';
 import type { Target } from '../../kube/request.ts';
 import { contentTypeOf } from '../../wire/encoding.ts';
@@ -8,7 +9,7 @@ import type { RawObject } from '../../wire/raw-object.ts';
 import type { Callers } from '../callers/callers.ts';
 import { accountIdentity } from '../callers/identity.ts';
 import type { Store, Table } from '../store/store.ts';
-import { buffered, isDryRun, objectIn, orElse } from './write.ts';
+import { isDryRun, objectIn, orElse } from './write.ts';
 
 interface Saved {
   readonly pod: string;
@@ -16,6 +17,9 @@ interface Saved {
   readonly at: number;
   readonly answer: TokenRequest;
 }
+
+/** The API server's own limit. */
+const MAX_BODY_BYTES = 3 << 20;
 
 const tokenFields = fields<TokenRequest>([
   'spec.audiences',
@@ -62,7 +66,7 @@ export class TokenReplay {
     isNodesTokenRequest(request) ? this.#request(request, next) : next(request);
 
   async #request(original: ApiRequest, next: Handler): Promise<ApiResponse> {
-    const request = await buffered(original);
+    const request = { ...original, body: await readBody(original.body, MAX_BODY_BYTES) };
     const target = request.target as Target;
     const asked = readTokenRequest(request);
     const key = asked && tokenKey(target, asked.value);

@@ -1,4 +1,3 @@
-import { readBody } from '../../kube/body.ts';
 import { type ApiRequest, type ApiResponse, type Headers, header } from '../../kube/handler.ts';
 import { splitUrl } from '../../kube/request.ts';
 import { UnreachableError } from '../../kube/status.ts';
@@ -8,13 +7,6 @@ import { type RawObject, readObject } from '../../wire/raw-object.ts';
 
 /** A write whose body can be read again. */
 export type Write = ApiRequest & { readonly body: Buffer };
-
-/** The API server's own limit. */
-const MAX_BODY_BYTES = 3 << 20;
-
-export async function buffered(request: ApiRequest): Promise<Write> {
-  return { ...request, body: await readBody(request.body, MAX_BODY_BYTES) };
-}
 
 export function isDryRun({ url }: ApiRequest): boolean {
   return new URLSearchParams(splitUrl(url)[1]).has('dryRun');
