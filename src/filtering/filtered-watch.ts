@@ -1,10 +1,10 @@
 import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
 import { keyOf } from '../kube/objects.ts';
 import { compareVersions, namesVersion } from '../kube/resource-version.ts';
-import { failure, StatusError } from '../kube/status.ts';
+import { StatusError } from '../kube/status.ts';
 import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { endsInitialEvents, errorEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
+import { endsInitialEvents, expiredEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import { findCorrections } from './corrections.ts';
 import type { History, Past } from './history.ts';
@@ -181,6 +181,6 @@ export class FilteredWatch {
   }
 
   #expired(): WatchEvent {
-    return errorEvent(this.#encoding, failure(410, 'Expired', "outpost's filters have changed; list again"));
+    return expiredEvent(this.#encoding, "outpost's filters have changed; list again");
   }
 }

@@ -106,8 +106,13 @@ test('purge needs to be told what, and the running hub stops answering from it',
   expect((await hub.client().request(ownPods, { accept: protobuf })).status).toBe(200);
 });
 
-test('verify finds a damaged view, which the hub then answers with 503', async () => {
+test('ls says that a reader has no answer once its shared view is gone', async () => {
   await hub.stop();
+  await cache('purge', '--agent', 'outpost/shared');
+  expect((await cache('ls', '--agent', 'flanneld')).stdout).toMatch(/ behind\n$/);
+});
+
+test('verify finds a damaged view, which the hub then answers with 503', async () => {
   new Sqlite(join(hub.rootDir, 'cache/cache.db')).exec("UPDATE segments SET value = CAST(value || 'x' AS BLOB)");
   expect(await cache('verify', 'pods')).toMatchObject({
     code: 1,
