@@ -5,6 +5,8 @@ export interface Requirement {
   readonly key: string;
   readonly operator: 'in' | 'notin' | 'exists' | 'absent' | '>' | '<';
   readonly values: readonly string[];
+  /** A field's key, split once it has been needed. */
+  path?: readonly string[];
 }
 
 /** All must hold, so an empty one matches everything. */
@@ -59,7 +61,8 @@ export function matchesLabels(selector: Selector, labels: Readonly<Record<string
 /** Each key is a dotted path into a plain object. An absent field is "", or "false" where it is asked for as a flag. */
 export function matchesFields(selector: Selector, object: unknown): boolean {
   return selector.every((it) => {
-    const value = it.key.split('.').reduce(member, object);
+    it.path ??= it.key.split('.');
+    const value = it.path.reduce(member, object);
     return admits(it, String(value ?? (FLAG_FIELDS.has(it.key) ? false : '')));
   });
 }
@@ -91,7 +94,7 @@ function follows(given: Requirement, wanted: Requirement): boolean {
   return given.values[0] === wanted.values[0] || admits(wanted, given.values[0]);
 }
 
-function admits({ operator, values }: Requirement, value: string | undefined): boolean {
+export function admits({ operator, values }: Requirement, value: string | undefined): boolean {
   if (value === undefined) return operator === 'notin' || operator === 'absent';
   if (operator === 'in' || operator === 'notin') return values.includes(value) === (operator === 'in');
   if (operator === 'exists' || operator === 'absent') return operator === 'exists';

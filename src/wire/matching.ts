@@ -1,6 +1,6 @@
 import { qualifiedName, type Resource } from '../kube/request.ts';
 import type { Selector, Selectors } from '../kube/selectors.ts';
-import { matchesFields, matchesLabels, parseFieldSelector, parseLabelSelector } from '../kube/selectors.ts';
+import { admits, matchesFields, parseFieldSelector, parseLabelSelector } from '../kube/selectors.ts';
 import { fields } from './fields.ts';
 import type { RawObject } from './raw-object.ts';
 
@@ -44,6 +44,6 @@ export function matcher(resource: Resource, selectors: Selectors): ((object: Raw
   const content = fields(byContent.map(({ key }) => key));
   return (object) =>
     (byName.length === 0 || matchesFields(byName, { metadata: object.meta })) &&
-    (byLabel.length === 0 || matchesLabels(byLabel, object.labels)) &&
+    byLabel.every((it) => admits(it, object.label(it.key))) &&
     (byContent.length === 0 || matchesFields(byContent, content.read(object)));
 }

@@ -2,6 +2,7 @@ import type { ApiResponse } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { contentTypeOf } from '../../wire/encoding.ts';
 import { ListBody } from '../../wire/list.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
 import type { Content } from '../views/content.ts';
 import { keyOf, type Scope } from '../views/scope.ts';
 import { continueToken, type Moment } from './moment.ts';
@@ -27,24 +28,43 @@ export function listFrom(state: State, selection: Selection, moment: Moment, lim
   const { scope, encoding } = selection;
   const version = past?.version ?? state.version;
   const prefix = keyOf({ namespace: namespaceOf(scope), name: '' });
-  const start = prefix + (past?.start ?? '');
-  const rest = content.entries(before).filter(([key, object]) => key >= start && selection.includes(key, object));
+  const entries = content.entries(before);
   // The server's watch cache answers resourceVersion=0, and knows no pages.
-  const page = limit > 0 && moment.at !== 'any' && version !== '' ? rest.slice(0, limit) : rest;
-  const lastKey = page.length < rest.length ? page.at(-1)?.[0] : undefined;
-  const counted = lastKey !== undefined && scope.labelSelector === '' && scope.fieldSelector === '';
+  const most = limit > 0 && moment.at !== 'any' && version !== '' ? limit : Number.POSITIVE_INFINITY;
+  const end = firstFrom(entries, `${prefix}\uffff`);
+  const items: RawObject[] = [];
+  let lastKey = '';
+  let at = firstFrom(entries, prefix + (past?.start ?? ''));
+  for (; at < end; at++) {
+    const [key, object] = entries[at] as [string, RawObject];
+    if (!selection.includes(key, object)) continue;
+    if (items.length === most) break;
+    items.push(selection.shape(object));
+    lastKey = key;
+  }
+  const counted = at < end && scope.labelSelector === '' && scope.fieldSelector === '';
   const head = {
     type: selection.listType,
     resourceVersion: version,
-    continue: lastKey === undefined ? '' : continueToken(version, lastKey.slice(prefix.length)),
-    remainingItemCount: counted ? rest.length - page.length : undefined,
+    continue: at < end ? continueToken(version, lastKey.slice(prefix.length)) : '',
+    remainingItemCount: counted ? end - at : undefined,
   };
-  const items = page.map(([, object]) => selection.shape(object));
   return {
     status: 200,
     headers: { 'content-type': contentTypeOf(encoding) },
     body: ListBody.of(encoding, head, items),
   };
+}
+
+/** The index of the first entry whose key is not below this one. */
+function firstFrom(entries: readonly [string, RawObject][], key: string): number {
+  let [low, high] = [0, entries.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if ((entries[middle] as [string, RawObject])[0] < key) low = middle + 1;
+    else high = middle;
+  }
+  return low;
 }
 
 /** The server narrows its range of keys to a namespace that a field selector names, and its tokens with it. */

@@ -28,7 +28,7 @@ export class Content {
   readonly #history: Change[] = [];
   #historyBytes = 0;
   #forgotten = 0;
-  #sorted: [string, RawObject][] | undefined;
+  #sorted: { readonly before: number; readonly entries: [string, RawObject][] } | undefined;
 
   constructor(historyFrom = '') {
     this.historyFrom = historyFrom;
@@ -47,13 +47,12 @@ export class Content {
     return this.#objects.get(key);
   }
 
-  /** Sets or removes an object outside of history, as a list does. Returns the one before. */
+  /** Sets or removes an object outside of history, as a list does before anybody reads. Returns the one before. */
   put(key: string, object: RawObject | undefined): RawObject | undefined {
     const previous = this.#objects.get(key);
     if (object) this.#objects.set(key, object);
     else this.#objects.delete(key);
     this.bytes += (object?.bytes.length ?? 0) - (previous?.bytes.length ?? 0);
-    this.#sorted = undefined;
     return previous;
   }
 
@@ -71,6 +70,7 @@ export class Content {
       this.historyFrom = object.meta.resourceVersion;
       this.#forgotten++;
     }
+    if (this.#sorted && this.#sorted.before < this.#forgotten) this.#sorted = undefined;
   }
 
   /** The number of the first change after a resourceVersion, if history reaches back that far. */
@@ -87,16 +87,15 @@ export class Content {
 
   /** In the server's order: as they are, or as they were before the change with this number. */
   entries(before: number = this.nextChange): readonly [string, RawObject][] {
-    if (before === this.nextChange) {
-      this.#sorted ??= sorted(this.#objects);
-      return this.#sorted;
-    }
-    const objects = new Map(this.#objects);
+    // The pages of one list all ask for the same moment, however many changes come between them.
+    if (this.#sorted?.before === before) return this.#sorted.entries;
+    const objects = before === this.nextChange ? this.#objects : new Map(this.#objects);
     for (const { key, previous } of this.#history.slice(before - this.#forgotten).reverse()) {
       if (previous) objects.set(key, previous);
       else objects.delete(key);
     }
-    return sorted(objects);
+    this.#sorted = { before, entries: [...objects].sort((a, b) => (a[0] < b[0] ? -1 : 1)) };
+    return this.#sorted.entries;
   }
 
   /** Returns the function that stops the calls. */
@@ -120,8 +119,4 @@ export function detached({ type, object }: WatchEvent, bytes: Buffer): WatchEven
   const copy = Buffer.allocUnsafeSlow(bytes.length);
   copy.set(bytes);
   return new WatchEvent(type, new RawObject(object.encoding, copy, object.type));
-}
-
-function sorted(objects: Map<string, RawObject>): [string, RawObject][] {
-  return [...objects].sort((a, b) => (a[0] < b[0] ? -1 : 1));
 }
