@@ -4,9 +4,6 @@ import { type Exchange, isLongRunning } from './exchange.ts';
 import { Pool } from './pool.ts';
 import { Sessions } from './sessions.ts';
 
-/** kubelet's own limit on a burst. */
-const BUSY_WRITES_PER_SECOND = 100;
-
 /** The connections of one TLS identity. The server prefers a certificate to a token, so identities share none. */
 export class Route {
   readonly identity: Identity;
@@ -17,9 +14,6 @@ export class Route {
    * session of their own, so that a lease renewal waits behind no download.
    */
   readonly #writes: Sessions;
-  #second = 0;
-  #writesThisSecond = 0;
-  #busy = false;
 
   constructor(dialer: Dialer, credential: Credential) {
     const { origin } = dialer.url;
@@ -44,7 +38,7 @@ export class Route {
     const smallWrite = request.caller.kind === 'node' && Buffer.isBuffer(request.body) && !isLongRunning(request);
     if (upgrade) this.#pool.send(exchange);
     else if (request.verb === 'watch') this.#watches.send(exchange);
-    else if (smallWrite && !this.#countWrite()) this.#writes.send(exchange);
+    else if (smallWrite) this.#writes.send(exchange);
     else this.#pool.send(exchange);
   }
 
@@ -64,16 +58,5 @@ export class Route {
   abandon(reason: Error): void {
     this.renew(reason);
     this.#watches.drop(reason, 'destroy');
-  }
-
-  /** Returns whether writes are so many that CPU counts for more than bytes: HTTP/1.1 takes half as much. */
-  #countWrite(): boolean {
-    const second = Math.floor(performance.now() / 1000);
-    if (second !== this.#second) {
-      this.#busy = second === this.#second + 1 && this.#writesThisSecond > BUSY_WRITES_PER_SECOND;
-      this.#second = second;
-      this.#writesThisSecond = 0;
-    }
-    return ++this.#writesThisSecond > BUSY_WRITES_PER_SECOND || this.#busy;
   }
 }
