@@ -11,7 +11,9 @@ import { ANONYMOUS, HOP_BY_HOP, NODE, namesThisMachine, readHead } from './head.
 import { isLongRunning, LIMITS, type Quota } from './limits.ts';
 import type { Peers } from './peer/peers.ts';
 import { receiveBody } from './request-body.ts';
+import type { Stalls } from './stalls.ts';
 import type { Traffic } from './traffic.ts';
+import type { Turns } from './turns.ts';
 
 /** Takes over the client's socket, and resolves to the status when it has done with it. */
 export type Tunnel = (request: ApiRequest, protocol: string, client: Duplex, head: Buffer) => Promise<number>;
@@ -23,6 +25,8 @@ export interface Front {
   readonly peers: Peers;
   readonly connections: Connections;
   readonly quotas: { readonly requests: Quota; readonly streams: Quota };
+  readonly turns: Turns;
+  readonly stalls: Stalls;
   readonly traffic: Traffic;
   readonly log: Log;
   readonly logRequests: boolean;
@@ -64,6 +68,9 @@ export class Exchange implements OpenRequest {
       if (this.#closed) return;
       this.endless = upgrade !== undefined || isLongRunning(question);
       this.#admit(caller);
+      const turn = caller !== NODE && this.#front.turns.wait();
+      if (turn) await turn;
+      if (this.#closed) return;
 
       const { verb, target, options } = question;
       const { signal } = this.#controller;
@@ -144,12 +151,19 @@ export class Exchange implements OpenRequest {
       if (signal.aborted) return;
       served ??= this.#begin(response);
       served.value += chunk.length;
-      if (!output.write(chunk)) await once(output, 'drain', { signal });
+      if (!output.write(chunk)) await this.#drained();
     }
     if (signal.aborted) return;
     if (!served) this.#begin(response);
     output.end();
     this.#controller.abort(OVER);
+  }
+
+  #drained(): Promise<unknown> {
+    const { output } = this.#channel;
+    const { stalls, turns } = this.#front;
+    const drain = once(output, 'drain', { signal: this.#controller.signal });
+    return this.#request?.caller === NODE ? drain : stalls.during(drain, output).then(() => turns.wait());
   }
 
   #begin({ status, headers }: ApiResponse): { value: number } {

@@ -7,6 +7,7 @@ export const LIMITS = {
   requests: { token: 200, address: 400, all: 1000 },
   streams: { token: 1024, address: 2048, all: 4096 },
   idleConnections: { address: 512, all: 2048 },
+  stalledAnswers: 32,
   streamsPerSession: 250,
   pipelinedRequests: 32,
   headerBytes: 64 << 10,

@@ -19,7 +19,9 @@ import { LIMITS, Quota } from './limits.ts';
 import { type ListenError, listen } from './listen.ts';
 import { gauge, type Histogram } from './metrics.ts';
 import { Peers } from './peer/peers.ts';
+import { Stalls } from './stalls.ts';
 import { Traffic, type TrafficReport } from './traffic.ts';
+import { Turns } from './turns.ts';
 
 const DRAIN_MS = 2500;
 /** No client is asked for a certificate, and loading the system's roots would slow the start. */
@@ -67,6 +69,8 @@ export class Listeners {
       peers: new Peers(trustedExecutables, log),
       connections: new Connections(),
       quotas: { requests: new Quota('requests'), streams: new Quota('streams') },
+      turns: new Turns(),
+      stalls: new Stalls(),
       traffic: new Traffic(),
     };
   }

@@ -80,6 +80,20 @@ describe.each(Object.entries(protocols))('%s', (_name, open) => {
     expect(lead).toBeLessThan(48);
   });
 
+  test("past the limit on pods' stalled answers the surplus is cut off", async () => {
+    const chunk = Buffer.alloc(1 << 20);
+    async function* large() {
+      for (let count = 0; count < 96; count++) yield chunk;
+    }
+    await start(() => streaming(large())());
+    const opened: Opened[] = [];
+    const headers = { authorization: 'Bearer stalling' };
+    for (let count = 0; count < LIMITS.stalledAnswers + 2; count++) opened.push(await open(WATCH, { headers }));
+    for (const { body } of opened) body.on('error', () => {});
+    await eventually(() => expect(front.seen.filter(({ signal }) => signal.aborted)).toHaveLength(2));
+    for (const { leave } of opened) leave();
+  });
+
   test('a body that throws breaks the answer, where a clean end would pass for a whole list', async () => {
     const list = new PassThrough();
     list.write('half');
