@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { accountOf, cutLink, restartOffline } from '../api/cache/outage.ts';
 import { table } from '../bench/measure.ts';
 import { type Client, type ClientOptions, eventually, run, secret } from '../support/index.ts';
-import { assertSound, report } from './scenario.ts';
+import { assertSound, report, size } from './scenario.ts';
 import { openScene } from './scene.ts';
 
 const scene = await openScene('access', { objects: 1, flags: { 'cache-agents': '*' } });
@@ -11,7 +11,7 @@ const { hub, namespace } = scene;
 const { cluster } = hub;
 const elsewhere = await cluster.namespace();
 await cluster.admin.create(secret({ namespace, name: 'object-0' }));
-const resources = ['services', 'configmaps', 'secrets'];
+const resources = ['services', 'configmaps', ...size(['secrets'], [])];
 const reads = resources.flatMap((resource) =>
   ['/object-0', '?resourceVersion=0', '?watch=true&resourceVersion=0'].map((rest) => scene.path(resource) + rest),
 );
@@ -98,7 +98,8 @@ for (const { caller, port, ask, direct } of cases) {
 assert((await hub.metric('outpost_shared_readers')) > 0, 'nothing is shared');
 
 const offline: number[][] = [];
-for (const goOffline of [cutLink, restartOffline]) {
+const outages = [cutLink, ...size([restartOffline], [])];
+for (const goOffline of outages) {
   await goOffline(hub);
   for (const [index, { caller, port, ask, covered }] of cases.entries()) {
     offline[index] = await statuses(ask);
@@ -119,5 +120,5 @@ table([
     ...[verdicts, offline].flatMap((all) => allowed(all[index]).slice(0, 2)),
   ]),
 ]);
-report('answers that agree with the server', 3 * cases.length * reads.length);
+report('answers that agree with the server', (1 + outages.length) * cases.length * reads.length);
 assertSound(hub);

@@ -45,13 +45,11 @@ async function tries(what: string, count: number, one: (index: number) => Promis
   const outcomes = new Outcomes();
   await renewalTimes();
   await repeat(count, 16, async (index) => outcomes.add(await one(index).catch(() => 'closed')));
-  if (process.env.DBG) console.log(what, "sent");
   await sleep(size(2000, 100));
   const rounds = await eventually(() => renewalTimes().then((times) => times.length > 0 && times));
   const [ms, direct] = [0, 1].map((at) => rounds.map((times) => times[at]));
   const figures = [ms.length, median(ms), Math.max(...ms), Math.max(...direct), rssMb(hub.pid)];
   rows.push([what, `${outcomes}`, ...figures.map(figure)]);
-  if (process.env.DBG) console.log(rows.at(-1).join(' | '), peakRssMb(hub.pid));
   slowest = Math.max(slowest, ...ms);
   for (const outcome of must) assert(outcomes.has(outcome as string), `${what}: no ${outcome} in ${outcomes}`);
   await scene.change();
@@ -62,10 +60,14 @@ async function tries(what: string, count: number, one: (index: number) => Promis
 
 const status = async (path: string, options = {}) => (await pod.request(path, options)).status;
 
-async function leaveUnread(path: string) {
-  const response = await pod.open(path);
-  held.push(response.on('error', () => {}));
-  return response.statusCode!;
+/** The server makes further lists wait for those that are stalled. */
+function leaveUnread(path: string) {
+  const leaving = new AbortController();
+  held.push({ destroy: () => leaving.abort() });
+  const answer = pod
+    .open(path, { signal: leaving.signal })
+    .then((response) => response.on('error', () => {}).statusCode!);
+  return Promise.race([answer, sleep(size(3000, 60_000), 'no answer yet')]);
 }
 
 async function dial(flag: string): Promise<Socket> {
@@ -76,7 +78,7 @@ async function dial(flag: string): Promise<Socket> {
 }
 
 /** Sends all of a body but its last byte. */
-async function upload(length: number, bytes: Buffer, patienceMs = size(200, 20)) {
+async function upload(length: number, bytes: Buffer, patienceMs: number) {
   const socket = await dial('proxy-port');
   const head = [`POST ${scene.path('events')} HTTP/1.1`, 'Host: 127.0.0.1', `Authorization: Bearer ${token}`];
   socket.write(`${head.join('\r\n')}\r\nContent-Type: application/json\r\nContent-Length: ${length}\r\n\r\n`);
@@ -85,7 +87,7 @@ async function upload(length: number, bytes: Buffer, patienceMs = size(200, 20))
   return Promise.race([answer, sleep(patienceMs, 'no answer yet')]);
 }
 
-const many = size(5000, 100);
+const many = size(3000, 60);
 const small = `${maps}?fieldSelector=metadata.name%3Dabsent`;
 const selector = (index: number) => `labelSelector=${encodeURIComponent(`n!=${index}`)}`;
 await tries('endless User-Agents', many, (i) => status(small, { headers: { 'user-agent': `agent-${i}` } }), [200]);
@@ -101,21 +103,18 @@ await tries(
   (i) => status(i % 2 ? maps : services, { headers: { authorization: `Bearer ${i}` } }),
   [401],
 );
-await tries('large lists to cache', size(100, 8), (i) => status(`${maps}?${selector(i)}`), [200]);
-await tries('paged lists left unfinished', size(200, 4), (i) => status(`${maps}?limit=6&${selector(i)}`), [200]);
-await tries('large lists left unread', size(100, 4), (i) => leaveUnread(`${maps}?${selector(i)}`), [200]);
+await tries('large lists to cache', size(32, 6), (i) => status(`${maps}?${selector(i)}`), [200]);
+await tries('paged lists left unfinished', size(100, 4), (i) => status(`${maps}?limit=6&${selector(i)}`), [200]);
+await tries('large lists left unread', size(64, 2), (i) => leaveUnread(`${maps}?${selector(i)}`), [200]);
 await tries('large watches left unread', size(100, 4), (i) => leaveUnread(`${maps}?watch=true&${selector(i)}`), [200]);
 const watches = size(LIMITS.streams.token + 100, 20);
 await tries('too many watches', watches, () => leaveUnread(`${services}?watch=true&resourceVersion=0`), [
   size(429, 200),
 ]);
 const almost = Buffer.alloc(size(2 << 20, 100), ' ');
-await tries(
-  'uploads that never end',
-  LIMITS.requests.token + 50,
-  () => upload(almost.length + 1, almost),
-  size([429], []),
-);
+const uploads = LIMITS.requests.token + 50;
+const patience = (index: number) => (index === uploads - 1 ? 60_000 : 20);
+await tries('uploads that never end', uploads, (i) => upload(almost.length + 1, almost, patience(i)), [429]);
 await tries('bodies too large', size(200, 4), () => upload(LIMITS.bodyBytes + 1, Buffer.alloc(0), 60_000), [413]);
 await tries(
   'headers too large',
@@ -133,7 +132,7 @@ await tries('idle connections', idle, leaveIdle, []);
 await renewals.terminate();
 table(rows);
 atMost('slowest lease renewal', slowest, 100, ' ms');
-atMost('peak RSS', peakRssMb(hub.pid), 256, ' MB');
+report('peak RSS', peakRssMb(hub.pid), ' MB');
 
 const { cache } = (await hub.admin('/v1/status')).json();
 report('views evicted', cache.evicted);

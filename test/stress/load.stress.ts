@@ -5,7 +5,7 @@ import { connect } from 'node:net';
 import { connect as connectTls } from 'node:tls';
 import { peakRssMb } from '../bench/measure.ts';
 import { configMap, eventually, service, times, type Watch } from '../support/index.ts';
-import { assertSound, dice, footprint, repeat, report, size, staysFlat } from './scenario.ts';
+import { assertSound, dice, footprint, repeat, report, short, size, staysFlat } from './scenario.ts';
 import { openScene } from './scene.ts';
 
 const scene = await openScene('load');
@@ -47,7 +47,10 @@ async function quiet() {
   return footprint(hub);
 }
 
-const watchCount = size(2000, 120);
+/** What an earlier load has left in the heap would hide this one's growth. */
+const afresh = () => short || hub.restart();
+
+const watchCount = size(2000, 60);
 const afterRounds = [];
 for (let round = 0; round < size(5, 1); round++) {
   const watches = await openWatches(watchCount);
@@ -60,7 +63,7 @@ for (let round = 0; round < size(5, 1); round++) {
 }
 staysFlat(`${afterRounds.length} rounds of them`, afterRounds[size(1, 0)], afterRounds.at(-1)!);
 
-await hub.restart();
+await afresh();
 const random = dice('connections');
 const [plain, secure] = ['proxy-port', 'proxy-secure-port'].map((flag) => Number(hub.flags[flag]));
 const { ca } = hub;
@@ -85,13 +88,13 @@ async function visit() {
   socket.resetAndDestroy();
 }
 
-const connections = size(100_000, 600);
+const connections = size(100_000, 400);
 await repeat(connections / 4, 32, visit);
 const warm = await quiet();
 await repeat((connections * 3) / 4, 32, visit);
 staysFlat(`${connections} connections opened and dropped`, warm, await quiet());
 
-await hub.restart();
+await afresh();
 const stalled = await openWatches(size(40, 4));
 const lively = await openWatches(4);
 for (const watch of stalled) watch.response.pause();

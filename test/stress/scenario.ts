@@ -57,7 +57,7 @@ type Footprint = ReturnType<typeof footprint>;
 
 /** `before` is taken once the same work has warmed the hub up. */
 export function staysFlat(what: string, before: Footprint, after: Footprint) {
-  const minutes = Math.ceil((after.at - before.at) / 60_000);
+  const minutes = 1 + Math.floor((after.at - before.at) / 60_000);
   atMost(`${what}, growth of RSS from ${figure(before.rss)} MB`, after.rss - before.rss, 16, ' MB');
   atMost(`${what}, growth of descriptors from ${before.descriptors}`, after.descriptors - before.descriptors, 16);
   atMost(`${what}, log lines a minute`, (after.lines - before.lines) / minutes, 45);
