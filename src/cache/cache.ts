@@ -36,7 +36,7 @@ export interface Cache extends Observable<CacheReport> {
 export async function openCache(options: CacheOptions, link: Link, log: Log): Promise<Cache> {
   const store = new Store(storeOptions(options), log);
   const views = new Views(store, log);
-  await views.open(() => link.online);
+  await views.copies.open(() => link.online);
 
   let upstream: Handler;
   let answers = 0;
@@ -69,7 +69,9 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
     answers = 0;
     sharing.tick(seconds);
     views.memory.releaseIdle();
-    if (online) await upkeep.run(seconds);
+    if (!online) return;
+    await upkeep.run(seconds);
+    await sharing.grants.run();
   }
   let ticking: Promise<void> | undefined;
   const timer = setInterval(() => {
@@ -87,11 +89,11 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
       agents: owners.agents,
       views: all.length,
       behind: all.filter(({ head, unsaved }) => head.behind || unsaved).length,
-      bytes: views.storedBytes,
+      bytes: views.copies.bytes,
       maxBytes: options.cacheMaxSize,
       ageSeconds: all.length > 0 ? Math.max(0, Math.round((Date.now() - newest) / 1000)) : undefined,
       problem: store.problem,
-      damaged: store.findings.length + views.losses,
+      damaged: store.findings.length + views.copies.losses,
       evicted: upkeep.evicted,
       hits,
       misses: misses.total,

@@ -26,7 +26,7 @@ export async function inspectCache(location: CacheLocation): Promise<Inspection>
   const options = { ...storeOptions(location), guest: true };
   const store = new Store(options, SILENT);
   const views = new Views(store, SILENT);
-  await views.open(() => false);
+  await views.copies.open(() => false);
   const { problem } = store;
   if (problem) {
     await store.close();

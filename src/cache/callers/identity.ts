@@ -27,11 +27,17 @@ export function accountUser(namespace: string, account: string): string {
 
 /** What the server would say about a token of this account. */
 export function accountIdentity(namespace: string, account: string, pod: string): Identity {
-  const identity = identityOf({
-    username: accountUser(namespace, account),
-    groups: ['system:serviceaccounts', `system:serviceaccounts:${namespace}`, 'system:authenticated'],
-  }) as Identity;
-  return { ...identity, pod };
+  const username = accountUser(namespace, account);
+  return { ...(identityOf({ username, groups: groupsOf(username) }) as Identity), pod };
+}
+
+/** The groups that follow from a user's name: all of a service account's, and one of anybody else's. */
+export function groupsOf(user: string): string[] {
+  const namespace = /^system:serviceaccount:([^:]+):/.exec(user)?.[1];
+  return [
+    'system:authenticated',
+    ...(namespace ? ['system:serviceaccounts', `system:serviceaccounts:${namespace}`] : []),
+  ];
 }
 
 /** In milliseconds. Only for a token that the server has accepted: until then its claims prove nothing. */

@@ -5,7 +5,7 @@ import type { Scope } from '../views/scope.ts';
 
 const REVIEW_URL = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
 const REMEMBERED_MS = 3000;
-const REVIEW_TIMEOUT_MS = 30_000;
+export const REVIEW_TIMEOUT_MS = 30_000;
 const MAX_REMEMBERED = 1024;
 
 /** Asks the server, with the reader's own credentials, whether it may make exactly this request. */
@@ -18,13 +18,8 @@ export class Permissions {
   }
 
   /** False for any doubt: the request then goes to the server, which has the last word. */
-  allow({ caller, verb, options }: ApiRequest, scope: Scope): Promise<boolean> | boolean {
-    const { group, version, resource, namespace, name } = scope;
-    const resourceAttributes = {
-      ...{ verb, group, version, resource, namespace, name },
-      labelSelector: options.labelSelector ? { rawSelector: options.labelSelector } : undefined,
-      fieldSelector: options.fieldSelector ? { rawSelector: options.fieldSelector } : undefined,
-    };
+  allow({ caller, verb }: ApiRequest, scope: Scope): Promise<boolean> | boolean {
+    const resourceAttributes = attributesOf(verb, scope);
     const key = JSON.stringify([caller, resourceAttributes]);
     const known = this.#recent.get(key);
     if (known || this.#recent.size >= MAX_REMEMBERED) return known ?? false;
@@ -43,4 +38,13 @@ export class Permissions {
     );
     return allowed;
   }
+}
+
+export function attributesOf(verb: string, { labelSelector, fieldSelector, ...place }: Scope): object {
+  return {
+    verb,
+    ...place,
+    labelSelector: labelSelector ? { rawSelector: labelSelector } : undefined,
+    fieldSelector: fieldSelector ? { rawSelector: fieldSelector } : undefined,
+  };
 }

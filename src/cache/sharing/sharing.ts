@@ -13,6 +13,7 @@ import { select } from '../reading/selection.ts';
 import { type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, type Form, formOf, idOf, isKeptRead, type Subject, subjectOf } from '../views/subject.ts';
 import type { View } from '../views/view.ts';
+import { GrantReview } from './grant-review.ts';
 import { Permissions } from './permissions.ts';
 import { SharedView, type SharingContext } from './shared-view.ts';
 import { sharedWatch } from './shared-watch.ts';
@@ -40,6 +41,7 @@ interface Reading {
 
 /** Serves lists and watches of some resources from views that the node follows. Whatever it cannot serve passes through. */
 export class Sharing {
+  readonly grants: GrantReview;
   readonly #context: SharingContext;
   readonly #owners: Owners;
   readonly #resources: ReadonlySet<string>;
@@ -50,6 +52,7 @@ export class Sharing {
     this.#context = context;
     this.#owners = owners;
     this.#resources = new Set(resources.map(nameOf));
+    this.grants = new GrantReview(context.views, context.direct);
     this.#permissions = new Permissions(context.direct);
   }
 
@@ -160,6 +163,7 @@ export class Sharing {
     const known = views.catalog.get(idOf(subject));
     if (known?.head.source && !known.head.behind) views.confirm(known);
     else views.listing(subject, views.sequence).commit({ resourceVersion: '', source: source.id });
+    this.grants.allowed(idOf(subject));
   }
 
   /** A list that passes through leaves a copy in place of the grant, which the reader's watch would not keep fresh. */

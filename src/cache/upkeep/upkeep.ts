@@ -66,7 +66,7 @@ export class Upkeep {
   }
 
   async verify(some: View[] = this.#context.views.catalog.all()): Promise<void> {
-    for (const view of some) if (view.storedBytes > 0) await this.#context.views.verify(view);
+    for (const view of some) if (view.storedBytes > 0) await this.#context.views.copies.verify(view);
   }
 
   /** Shared views that the disk has lost are still in memory, and so is who may read them. */
@@ -86,7 +86,7 @@ export class Upkeep {
       const all = [...owned];
       this.#evict([all.find(({ id }) => views.watchers(id) === 0) ?? (all[0] as View)]);
     }
-    if (views.storedBytes > maxBytes || views.catalog.size > MAX_VIEWS) {
+    if (views.copies.bytes > maxBytes || views.catalog.size > MAX_VIEWS) {
       this.#evict(overLimit(views.catalog.all(), this.#reliance, maxBytes));
     }
   }

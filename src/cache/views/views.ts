@@ -4,15 +4,14 @@ import type { Log } from '../../telemetry.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
 import type { Change, Entry } from '../store/entries.ts';
-import type { StoredView } from '../store/protocol.ts';
-import { DamageError } from '../store/seal.ts';
 import type { Store } from '../store/store.ts';
 import { Catalog, join, leave } from './catalog.ts';
 import { Content, detached } from './content.ts';
+import { Copies } from './copies.ts';
 import { Memory } from './memory.ts';
 import { keyOf } from './scope.ts';
 import { idOf, isVital, type Subject } from './subject.ts';
-import { type Description, replay, type View, type ViewHead } from './view.ts';
+import type { Description, View, ViewHead } from './view.ts';
 
 /** A use is saved only once it is this much later than the last, so that reading does not wear the disk. */
 const USE_SAVED_EVERY_SECONDS = 3600;
@@ -40,26 +39,22 @@ export interface ViewHooks {
 export class Views {
   readonly catalog = new Catalog();
   readonly memory = new Memory();
+  readonly copies: Copies;
   hooks: ViewHooks = {};
   /** The sequence of the last confirmation. */
   sequence = 0;
   /** Stands still while the link is down, so that nothing ages in an outage. */
   onlineSeconds = 0;
-  storedBytes = 0;
-  /** How often a view was lost to the disk. */
-  losses = 0;
 
   readonly #store: Store;
-  readonly #log: Log;
   readonly #watchers = new Map<string, Set<() => void>>();
   /** The last sequence of the run before. If that was killed, its bookmarks are lost. */
   #inherited = 0;
   readonly #savedUse = new WeakMap<View, number>();
-  #canRefill = (): boolean => false;
 
   constructor(store: Store, log: Log) {
     this.#store = store;
-    this.#log = log;
+    this.copies = new Copies(this, store, log);
   }
 
   /** Whether what is recorded now would reach the disk. */
@@ -67,23 +62,12 @@ export class Views {
     return this.#store.problem === undefined;
   }
 
-  open(canRefill: () => boolean): Promise<void> {
-    this.#canRefill = canRefill;
-    return this.#store.open({
-      canRefill,
-      found: (views, first) => this.#found(views, first),
-      lost: (id, error) => this.#lose(this.catalog.get(id), error),
-      recovered: (missed): void => {
-        for (const view of missed.flatMap((id) => this.catalog.get(id) ?? [])) this.save(view);
-        this.hooks.recovered?.();
-      },
-      stored: (id, bytes): void => {
-        const view = this.catalog.get(id);
-        if (!view || view.unsaved) return;
-        this.#resize(view, bytes);
-        this.hooks.grown?.(view);
-      },
-    });
+  /** Takes a view that an earlier run left. */
+  inherit(view: View): void {
+    this.catalog.add(view);
+    this.#inherited = Math.max(this.#inherited, view.head.sequence);
+    this.sequence = Math.max(this.sequence, view.head.sequence);
+    this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
   }
 
   /** `askedAt` is the `sequence` when the request left. */
@@ -118,7 +102,7 @@ export class Views {
         staging.replace(head);
         this.hooks.grown?.(view);
         this.hooks.shrunk?.(view);
-        this.#alert(id);
+        this.alert(id);
       },
     };
   }
@@ -212,33 +196,27 @@ export class Views {
 
   /** A shared view goes on serving its readers from memory. */
   evict(view: View): void {
-    if (this.memory.pinned.has(view.id)) this.#unsave(view);
+    if (this.memory.pinned.has(view.id)) this.copies.unsave(view);
     else this.remove(view);
   }
 
   remove(view: View): void {
     this.#store.remove(view.id);
-    this.#resize(view, 0);
+    this.copies.resize(view, 0);
     this.catalog.delete(view);
     this.memory.release(view);
     view.head.behind = true;
-    this.#alert(view.id);
+    this.alert(view.id);
   }
 
   /** Its objects, in step with its head until the caller next waits. Undefined where they cannot be had. */
   async content(view: View): Promise<Content | undefined> {
     while (!view.content && !view.head.behind) {
       if (view.unsaved) this.fallBehind(view);
-      else if ((await (view.loading ?? this.#load(view)).done) === 'failed') break;
+      else if ((await (view.loading ?? this.copies.load(view)).done) === 'failed') break;
     }
     if (view.content) this.memory.read(view);
     return view.content;
-  }
-
-  /** Checks the view's copy on disk, so that damage is mended before an outage finds it. */
-  async verify(view: View): Promise<void> {
-    const { head } = view;
-    await this.#store.verify(view.id).catch((error) => view.head === head && this.#unreadable(view, error));
   }
 
   /** Counts a watch that feeds the view. `alert` is called when something else changes it. */
@@ -251,77 +229,8 @@ export class Views {
     return this.#watchers.get(id)?.size ?? 0;
   }
 
-  #load(view: View): NonNullable<View['loading']> {
-    const missed: WatchEvent[] = [];
-    const current = (): boolean => view.loading?.missed === missed;
-    const done = this.#store.read(view.id).then(
-      (log): undefined => {
-        if (!current()) return;
-        const content = replay(view.head, log);
-        for (const event of missed) content.apply(keyOf(event.object.meta), detached(event, event.object.listItem()));
-        // Beside a running hub the file moves on.
-        if (compareVersions(log.head.resourceVersion, view.head.resourceVersion) > 0) view.head = log.head as ViewHead;
-        Object.assign(view, { content, loading: undefined });
-      },
-      (error) => (current() ? this.#unreadable(view, error) : undefined),
-    );
-    view.loading = { done, missed };
-    return view.loading;
-  }
-
-  /** In an outage only damage costs a view: a disk that failed this read may answer the next. */
-  #unreadable(view: View, error: Error): 'failed' {
-    view.loading = undefined;
-    if (error instanceof DamageError || this.#canRefill()) this.#lose(view, error);
-    else this.#log.error({ problem: error.message }, 'the cache cannot be read');
-    return 'failed';
-  }
-
-  #lose(view: View | undefined, error?: Error): void {
-    if (!view || view.unsaved) return;
-    const { agent, scope } = view.head.subject;
-    if (error) this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is lost');
-    this.losses++;
-    this.#unsave(view);
-    if (!this.isInMemory(view)) this.fallBehind(view);
-    this.#alert(view.id);
-  }
-
-  #unsave(view: View): void {
-    this.#store.remove(view.id);
-    this.#resize(view, 0);
-    view.unsaved = true;
-  }
-
-  #found(stored: StoredView[], first: boolean): void {
-    const missing = new Set(this.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
-    for (const { id, head, storedBytes } of stored) {
-      const known = this.catalog.get(id);
-      // A copy of another size is from another time, and what is appended to it would leave a gap.
-      if (known?.storedBytes === storedBytes) missing.delete(known);
-      else if (known ? known.unsaved : !first) this.#store.remove(id);
-      else if (!known) {
-        const view: View = { id, head: head as ViewHead, storedBytes: 0 };
-        this.catalog.add(view);
-        this.#resize(view, storedBytes);
-        this.#inherited = Math.max(this.#inherited, view.head.sequence);
-        this.sequence = Math.max(this.sequence, view.head.sequence);
-        this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
-      }
-    }
-    for (const view of missing) {
-      if (this.memory.pinned.has(view.id) || (view.head.source && this.watchers(view.id) > 0)) this.#lose(view);
-      else this.remove(view);
-    }
-    if (!first) this.hooks.disturbed?.();
-  }
-
-  #resize(view: View, bytes: number): void {
-    this.storedBytes += bytes - view.storedBytes;
-    view.storedBytes = bytes;
-  }
-
-  #alert(id: string): void {
+  /** Tells the watches that feed the view that something else has changed it. */
+  alert(id: string): void {
     for (const alert of this.#watchers.get(id) ?? []) alert();
   }
 }

@@ -56,6 +56,23 @@ test('it stops once nobody reads it, and stays on disk for its readers', async (
   expect((await node.offline(all)).text).toContain('kubernetes');
 });
 
+test('a reader that has lost its permission loses its offline view, though it never asks again', async () => {
+  await watch(`${services}?resourceVersion=0`);
+  const [kept, revoked] = await Promise.all(
+    ['kept', 'revoked'].map(async (name) => {
+      const revoke = await cluster.grant(accountOf(namespace, name), [{ resources: ['services'] }], namespace);
+      const reader = { token: await cluster.token(namespace, name), agent: 'coredns' };
+      await node.ask(`${services}?resourceVersion=0`, reader);
+      return { revoke, reader };
+    }),
+  );
+  await revoked.revoke();
+  await addService('later');
+  await node.pass(600);
+  expect((await node.offline(services, revoked.reader)).status).toBe(503);
+  await eventually(async () => expect((await node.offline(services, kept.reader)).text).toContain('later'));
+});
+
 test('after a restart only the changes are fetched', async () => {
   const [gone] = await Promise.all([addService('gone'), addService('stays')]);
   const names = async () => (await node.ask(`${services}?resourceVersion=0`)).text.match(/gone|stays/g);

@@ -18,7 +18,7 @@ const object = (name: string, resourceVersion: string, data = '') =>
 async function open(directory = tempDir()) {
   const store = new Store({ directory }, SILENT);
   const views = new Views(store, SILENT);
-  await views.open(() => true);
+  await views.copies.open(() => true);
   const list = (owner: string, objects: RawObject[], name = '') => {
     const scope = {
       group: '',

@@ -1,0 +1,122 @@
+import { compareVersions } from '../../kube/resource-version.ts';
+import type { Log } from '../../telemetry.ts';
+import type { WatchEvent } from '../../wire/watch.ts';
+import type { StoredView } from '../store/protocol.ts';
+import { DamageError } from '../store/seal.ts';
+import type { Store } from '../store/store.ts';
+import { detached } from './content.ts';
+import { keyOf } from './scope.ts';
+import { replay, type View, type ViewHead } from './view.ts';
+import type { Views } from './views.ts';
+
+/** The views' copies on disk: reading them back, and what becomes of a view whose copy is lost. */
+export class Copies {
+  /** Of all views together. */
+  bytes = 0;
+  /** How often a view was lost to the disk. */
+  losses = 0;
+
+  readonly #views: Views;
+  readonly #store: Store;
+  readonly #log: Log;
+  #canRefill = (): boolean => false;
+
+  constructor(views: Views, store: Store, log: Log) {
+    this.#views = views;
+    this.#store = store;
+    this.#log = log;
+  }
+
+  open(canRefill: () => boolean): Promise<void> {
+    this.#canRefill = canRefill;
+    return this.#store.open({
+      canRefill,
+      found: (views, first) => this.#found(views, first),
+      lost: (id, error) => this.#lose(this.#views.catalog.get(id), error),
+      recovered: (missed): void => {
+        for (const view of missed.flatMap((id) => this.#views.catalog.get(id) ?? [])) this.#views.save(view);
+        this.#views.hooks.recovered?.();
+      },
+      stored: (id, bytes): void => {
+        const view = this.#views.catalog.get(id);
+        if (!view || view.unsaved) return;
+        this.resize(view, bytes);
+        this.#views.hooks.grown?.(view);
+      },
+    });
+  }
+
+  /** Checks the view's copy on disk, so that damage is mended before an outage finds it. */
+  async verify(view: View): Promise<void> {
+    const { head } = view;
+    await this.#store.verify(view.id).catch((error) => view.head === head && this.#unreadable(view, error));
+  }
+
+  load(view: View): NonNullable<View['loading']> {
+    const missed: WatchEvent[] = [];
+    const current = (): boolean => view.loading?.missed === missed;
+    const done = this.#store.read(view.id).then(
+      (log): undefined => {
+        if (!current()) return;
+        const content = replay(view.head, log);
+        for (const event of missed) content.apply(keyOf(event.object.meta), detached(event, event.object.listItem()));
+        // Beside a running hub the file moves on.
+        if (compareVersions(log.head.resourceVersion, view.head.resourceVersion) > 0) view.head = log.head as ViewHead;
+        Object.assign(view, { content, loading: undefined });
+      },
+      (error) => (current() ? this.#unreadable(view, error) : undefined),
+    );
+    view.loading = { done, missed };
+    return view.loading;
+  }
+
+  unsave(view: View): void {
+    this.#store.remove(view.id);
+    this.resize(view, 0);
+    view.unsaved = true;
+  }
+
+  resize(view: View, bytes: number): void {
+    this.bytes += bytes - view.storedBytes;
+    view.storedBytes = bytes;
+  }
+
+  /** In an outage only damage costs a view: a disk that failed this read may answer the next. */
+  #unreadable(view: View, error: Error): 'failed' {
+    view.loading = undefined;
+    if (error instanceof DamageError || this.#canRefill()) this.#lose(view, error);
+    else this.#log.error({ problem: error.message }, 'the cache cannot be read');
+    return 'failed';
+  }
+
+  #lose(view: View | undefined, error?: Error): void {
+    if (!view || view.unsaved) return;
+    const { agent, scope } = view.head.subject;
+    if (error) this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is lost');
+    this.losses++;
+    this.unsave(view);
+    if (!this.#views.isInMemory(view)) this.#views.fallBehind(view);
+    this.#views.alert(view.id);
+  }
+
+  #found(stored: StoredView[], first: boolean): void {
+    const missing = new Set(this.#views.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
+    for (const { id, head, storedBytes } of stored) {
+      const known = this.#views.catalog.get(id);
+      // A copy of another size is from another time, and what is appended to it would leave a gap.
+      if (known?.storedBytes === storedBytes) missing.delete(known);
+      else if (known ? known.unsaved : !first) this.#store.remove(id);
+      else if (!known) {
+        const view: View = { id, head: head as ViewHead, storedBytes: 0 };
+        this.#views.inherit(view);
+        this.resize(view, storedBytes);
+      }
+    }
+    for (const view of missing) {
+      if (this.#views.memory.pinned.has(view.id) || (view.head.source && this.#views.watchers(view.id) > 0))
+        this.#lose(view);
+      else this.#views.remove(view);
+    }
+    if (!first) this.#views.hooks.disturbed?.();
+  }
+}
