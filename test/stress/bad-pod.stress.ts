@@ -56,6 +56,7 @@ async function tries(what: string, count: number, one: (index: number) => Promis
   await scene.settle();
   for (const open of held.splice(0)) open.destroy();
   await eventually(async () => (await hub.metric('outpost_open_requests')) <= scene.informers.length + 1);
+  return outcomes;
 }
 
 const status = async (path: string, options = {}) => (await pod.request(path, options)).status;
@@ -116,12 +117,10 @@ const uploads = LIMITS.requests.token + 50;
 const patience = (index: number) => (index === uploads - 1 ? 60_000 : 20);
 await tries('uploads that never end', uploads, (i) => upload(almost.length + 1, almost, patience(i)), [429]);
 await tries('bodies too large', size(200, 4), () => upload(LIMITS.bodyBytes + 1, Buffer.alloc(0), 60_000), [413]);
-await tries(
-  'headers too large',
-  size(200, 4),
-  () => status(maps, { headers: { big: 'x'.repeat(LIMITS.headerBytes) } }),
-  [431],
-);
+// The reset for the unread rest can overtake the 431.
+const big = { headers: { big: 'x'.repeat(LIMITS.headerBytes) } };
+const refused = await tries('headers too large', size(200, 4), () => status(maps, big), []);
+assert([...refused.keys()].every((outcome) => outcome === 431 || outcome === 'closed'));
 const idle = size(5000, LIMITS.idleConnections.address + 20);
 async function leaveIdle(index: number) {
   await dial('proxy-secure-port');

@@ -38,6 +38,12 @@ const SETTINGS = `
 /** Enough for SQLite to begin its log. */
 const ROOM_BYTES = 256 << 10;
 
+/**
+ * Connections without locks are never closed. libsql closes a file only when its statements are collected, and that
+ * would release the POSIX locks which the next connection holds by then.
+ */
+const UNLOCKED: Sqlite.Database[] = [];
+
 export type Shelf = 'records' | 'views' | 'segments' | 'seal';
 
 export function isDamage(error: unknown): boolean {
@@ -74,10 +80,10 @@ export class Database {
       this.#connect(this.#path);
     } catch (error) {
       if (isDamage(error) || takesWrites(this.#path)) throw error;
-      this.#readOnly = new Error(`the disk is full or read-only (${(error as Error).message})`);
       // Even to read, SQLite would write an index of its log to the disk. Without locks it keeps that in memory.
       const mode = existsSync(`${this.#path}-wal`) ? 'mode=ro&vfs=unix-none' : 'immutable=1';
       this.#connect(`${pathToFileURL(this.#path)}?${mode}`, 'PRAGMA locking_mode = EXCLUSIVE;');
+      this.#readOnly = new Error(`the disk is full or read-only (${(error as Error).message})`);
     }
   }
 
@@ -156,6 +162,10 @@ export class Database {
   }
 
   close(): void {
+    if (this.#readOnly) {
+      UNLOCKED.push(this.#sqlite);
+      return;
+    }
     this.#statements.clear();
     this.#sqlite.close();
   }
