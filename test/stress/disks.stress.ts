@@ -54,10 +54,11 @@ async function survives(what: string, fault: (told: () => Promise<void>) => Prom
   await restoreLink(hub);
   await assertLive();
   await eventually(async () => {
+    await scene.saved();
     const { code, stdout, stderr } = await outpost(['cache', 'verify', '--root-dir', hub.rootDir]);
     assert.equal(code, 0, stdout + stderr);
-    await scene.saved();
   });
+  await scene.saved();
   report(`${what}, cover is back after`, (performance.now() - start) / 1000, ' s');
   assertSound(hub);
   await restartOffline(hub);
