@@ -242,6 +242,7 @@ test('an upgrade checks the settings first, and goes back to the release before 
   await rig.write(settingsFile, settings);
   const keyless = await upgrade('install', '--cache-key-file=/run/absent');
   expect(keyless.stderr).toMatch(/cannot save its cache: .*\/run\/absent.* Rolled back/);
+  await eventually(hubStatus);
 
   // kubelet has that port.
   await rig.write(settingsFile, `${settings}serve-port: 10248\n`);
