@@ -18,6 +18,8 @@ export async function objectsIn(
   const found = new Map<string, RawObject>();
   for (const view of chosen.toSorted((a, b) => b.head.sequence - a.head.sequence)) {
     if (view.head.subject.form !== 'objects' || view.head.reply) continue;
+    // kubelet has a view for each ConfigMap and Secret, and reading them all for one would take long.
+    if (name && (view.head.subject.scope.name || name) !== name) continue;
     const holder = view.head.source ? views.catalog.get(view.head.source) : view;
     const selection = holder && !view.head.behind && select(holder.head, view.head.subject.scope, 'objects');
     if (!selection) continue;
