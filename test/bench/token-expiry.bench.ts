@@ -1,7 +1,7 @@
 // A real pod whose token expires during an outage: how long after the link's return its requests succeed again.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { eventually, startRig } from '../support/node/index.ts';
-import { measure, target } from './measure.ts';
+import { target } from './measure.ts';
 
 if (process.getuid!() !== 0) {
   console.log('Left out: a real node needs root.');
@@ -23,11 +23,10 @@ const ask = () =>
     `curl -s -o /dev/null -w '%{http_code} %header{cache-status}' -H "Authorization: Bearer $(cat /short/token)" \\
        --cacert /var/run/secrets/kubernetes.io/serviceaccount/ca.crt https://169.254.2.1:10268/api/v1`,
   );
-const answered = (how: string) =>
-  eventually(async () => (await ask()).trim() === how, { timeout: 300_000, interval: 1000 });
+const tokenNow = () => rig.inPod(pod, 'cat /short/token');
 
-await answered('200');
-const token = await rig.inPod(pod, 'cat /short/token');
+await eventually(async () => (await ask()).startsWith('200'));
+const token = await tokenNow();
 await rig.cutLink();
 console.log('offline until the token has expired, 11 minutes');
 await sleep((expirationSeconds + leewaySeconds + 5) * 1000);
@@ -35,7 +34,17 @@ const direct = await rig.cluster.client({ token }).request('/api/v1');
 console.log(`with that token the server answers ${direct.status}, and the offline hub ${await ask()}`);
 
 await rig.restoreLink();
-const { wall } = await measure(() => answered('200'));
+const start = performance.now();
+let last = '';
+async function recovered() {
+  const renewed = (await tokenNow()) !== token;
+  const state = `${(await ask()).trim()}, ${renewed ? 'new' : 'old'} token`;
+  if (state !== last) console.log(`after ${Math.round((performance.now() - start) / 1000)} s: ${state}`);
+  last = state;
+  return state === '200, new token';
+}
+await eventually(recovered, { timeout: 300_000, interval: 1000 });
+const wall = performance.now() - start;
 await rig.stop();
 target(
   "from the link's return to the server's answer, reading the token anew for each request",
