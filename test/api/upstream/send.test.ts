@@ -173,12 +173,12 @@ test.concurrent('a watch whose stream is reset throws, and one behind an HTTP/1.
   expect(answer.text).toBe('1.1 /k8s/clusters/c1/api/v1/pods?watch=1');
 });
 
-test.concurrent("the node's writes go over HTTP/2, and a flood of them over HTTP/1.1", async () => {
+test.concurrent("the node's writes go over HTTP/2, more at once than one session carries too", async () => {
   const { url } = await startImpostor(async (request, response) =>
     response.end(`${request.httpVersion} ${await text(request)}`),
   );
   const { ask } = connect([url]);
   const write = async () => (await ask('/api/v1/nodes', { method: 'POST', json: 7 })).text;
   expect(await write()).toBe('2.0 7');
-  expect(new Set(await Promise.all(times(250, write)))).toEqual(new Set(['2.0 7', '1.1 7']));
+  expect(new Set(await Promise.all(times(250, write)))).toEqual(new Set(['2.0 7']));
 });
