@@ -62,7 +62,7 @@ function inflated({ headers, body }: ApiResponse): Body {
 
 /** Inflates no faster than it is read, so a body that inflates without end meets the reader's limits. */
 async function* gunzip(body: Body): AsyncGenerator<Buffer> {
-  const inflater = createGunzip({ chunkSize: 64 << 10 });
+  const inflater = createGunzip({ chunkSize: 256 << 10 });
   try {
     yield* pipeline(Buffer.isBuffer(body) ? [body] : body, inflater, () => {});
   } catch (error) {

@@ -30,7 +30,7 @@ interface Batch {
 
 type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
 
-const BATCH_BYTES = 64 << 10;
+const BATCH_BYTES = 256 << 10;
 
 /**
  * A list that is split into items once, however many stages look at it, and only as fast as it is read.
