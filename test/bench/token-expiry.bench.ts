@@ -1,4 +1,5 @@
 // A real pod whose token expires during an outage: how long after the link's return its requests succeed again.
+import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { eventually, startRig } from '../support/node/index.ts';
 import { target } from './measure.ts';
@@ -15,13 +16,18 @@ const leewaySeconds = 60;
 const rig = await startRig();
 await rig.startHub({ 'cache-agents': 'curl' });
 await rig.startKubelet();
-const volumes = { short: { projected: { sources: [{ serviceAccountToken: { path: 'token', expirationSeconds } }] } } };
-const pod = await rig.podReady(await rig.cluster.admin.create(rig.pod({ name: 'till' }, { volumes })));
+const sources = [
+  { serviceAccountToken: { path: 'token', expirationSeconds } },
+  { configMap: { name: 'kube-root-ca.crt' } },
+];
+// Offline, the pod's usual token would be given in place of the short one: both are for the same audiences.
+const spec = { volumes: { short: { projected: { sources } } }, automountServiceAccountToken: false };
+const pod = await rig.podReady(await rig.cluster.admin.create(rig.pod({ name: 'till' }, spec)));
 const ask = () =>
   rig.inPod(
     pod,
     `curl -s -o /dev/null -w '%{http_code} %header{cache-status}' -H "Authorization: Bearer $(cat /short/token)" \\
-       --cacert /var/run/secrets/kubernetes.io/serviceaccount/ca.crt https://169.254.2.1:10268/api/v1`,
+       --cacert /short/ca.crt https://169.254.2.1:10268/api/v1`,
   );
 const tokenNow = () => rig.inPod(pod, 'cat /short/token');
 
@@ -30,6 +36,7 @@ const token = await tokenNow();
 await rig.cutLink();
 console.log('offline until the token has expired, 11 minutes');
 await sleep((expirationSeconds + leewaySeconds + 5) * 1000);
+assert((await tokenNow()) === token, 'the pod got another token while it was offline');
 const direct = await rig.cluster.client({ token }).request('/api/v1');
 console.log(`with that token the server answers ${direct.status}, and the offline hub ${await ask()}`);
 
