@@ -18,6 +18,13 @@ interface Step {
   concerns(object: RawObject): boolean;
 }
 
+/** What one chain made of one object. It does not name the chain, which would keep all of its inputs alive. */
+interface Verdict {
+  readonly by: symbol;
+  readonly output: RawObject | typeof hidden | undefined;
+  readonly results: readonly Parameters<Witness>[];
+}
+
 /** Users' filters may change the object that they get, so the state before is parsed anew. */
 const wholeJson: Fields<unknown> = {
   read: (object) => JSON.parse(object.standalone().toString()),
@@ -36,6 +43,7 @@ export class Chain {
   readonly #context: Context<InputName>;
   readonly #witness: Witness;
   readonly #filtered = new WeakMap<WatchEvent, WatchEvent>();
+  readonly #untouched: Verdict = { by: Symbol(), output: undefined, results: [] };
 
   constructor(filters: readonly Filter[], context: Context<InputName>, fingerprint: string, witness: Witness) {
     this.fingerprint = fingerprint;
@@ -51,28 +59,11 @@ export class Chain {
   }
 
   /** The same instance where nothing changed; undefined where the object is hidden. */
-  apply(original: RawObject, witness = this.#witness): RawObject | undefined {
-    let object = original;
-    for (const { filter, fields, concerns, witnessesAll } of this.#steps) {
-      try {
-        if (!concerns(object) || !isWhole(object)) {
-          if (witnessesAll) witness(filter, object, 'unchanged');
-          continue;
-        }
-        const before = fields.read(object);
-        const after = filter.rewrite(before, this.#context, object);
-        if (after === hidden) {
-          witness(filter, object, 'hidden');
-          return undefined;
-        }
-        const next = after === unchanged ? object : fields.write(object, before, checked(after));
-        witness(filter, object, next === object ? 'unchanged' : 'changed');
-        object = next;
-      } catch (error) {
-        witness(filter, object, 'failed', error);
-      }
-    }
-    return object;
+  apply(object: RawObject, witness = this.#witness): RawObject | undefined {
+    if (object.filtered?.by !== this.#untouched.by) object.filtered = this.#judge(object);
+    const { output, results } = object.filtered as Verdict;
+    for (const result of results) witness(...result);
+    return output === hidden ? undefined : (output ?? object);
   }
 
   /** A hidden object's event becomes DELETED. Readers of a shared view get the same events, and share the work. */
@@ -84,6 +75,29 @@ export class Chain {
       object === event.object ? event : new WatchEvent(object ? event.type : 'DELETED', object ?? event.object);
     if (this.readers > 1) this.#filtered.set(event, result);
     return result;
+  }
+
+  #judge(original: RawObject): Verdict {
+    const { by } = this.#untouched;
+    const results: Parameters<Witness>[] = [];
+    let object = original;
+    for (const { filter, fields, concerns, witnessesAll } of this.#steps) {
+      try {
+        if (!concerns(object) || !isWhole(object)) {
+          if (witnessesAll) results.push([filter, object, 'unchanged']);
+          continue;
+        }
+        const before = fields.read(object);
+        const after = filter.rewrite(before, this.#context, object);
+        if (after === hidden) return { by, output: hidden, results: [...results, [filter, object, 'hidden']] };
+        const next = after === unchanged ? object : fields.write(object, before, checked(after));
+        results.push([filter, object, next === object ? 'unchanged' : 'changed']);
+        object = next;
+      } catch (error) {
+        results.push([filter, object, 'failed', error]);
+      }
+    }
+    return results.length > 0 ? { by, output: object, results } : this.#untouched;
   }
 }
 

@@ -42,8 +42,15 @@ export function matcher(resource: Resource, selectors: Selectors): ((object: Raw
   const byName = byField.filter(({ key }) => NAMES.includes(key));
   const byContent = byField.filter(({ key }) => !NAMES.includes(key));
   const content = fields(byContent.map(({ key }) => key));
-  return (object) =>
+  const matches = (object: RawObject): boolean =>
     (byName.length === 0 || matchesFields(byName, { metadata: object.meta })) &&
     byLabel.every((it) => admits(it, object.label(it.key))) &&
     (byContent.length === 0 || matchesFields(byContent, content.read(object)));
+  const by = JSON.stringify([selectors.labelSelector, selectors.fieldSelector]);
+  const [yes, no] = [true, false].map((matches) => ({ by, matches }));
+  return (object) => {
+    const known = object.selected?.by === by ? object.selected.matches : matches(object);
+    object.selected = known ? yes : no;
+    return known;
+  };
 }

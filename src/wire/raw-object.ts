@@ -41,6 +41,9 @@ export class RawObject {
    * Often a slice of a network chunk, which lives as long as the slice: copy what is kept.
    */
   readonly bytes: Buffer;
+  /** The last verdicts of a selector and of a filter chain. An object in a view is read many times, and never changes. */
+  selected: { readonly by: string; readonly matches: boolean } | undefined;
+  filtered: { readonly by: symbol } | undefined;
   #type: TypeMeta | undefined;
   #meta: Meta | undefined;
   #labels: Record<string, string> | undefined;
