@@ -76,6 +76,12 @@ export class Scene {
     await this.settle();
   }
 
+  /** Gives a pod the status of one that runs. */
+  async run(name: string) {
+    const status = { phase: 'Running', podIP: '10.244.0.10', conditions: [{ type: 'Ready', status: 'True' }] };
+    await this.cluster.admin.patch(`/api/v1/namespaces/${namespace}/pods/${name}/status`, { status });
+  }
+
   async settle() {
     await Promise.all(this.hubs.map((hub) => hub.settle()));
   }

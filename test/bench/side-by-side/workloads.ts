@@ -195,6 +195,7 @@ const offline: Workload = {
   async prepare(scene, variants) {
     await scene.atLeast({ pods: SMALL });
     const questions = { list: listOf(pods), get: kubelet(`/api/v1/namespaces/${namespace}/pods/app-0`) };
+    await scene.run('app-0');
     const checkOffline = await goOffline(scene, variants, Object.values(questions));
     return async (contender, variant) => {
       const sample: Sample = {};
