@@ -1,6 +1,7 @@
 // Bundles the program into dist/. --package adds what a published copy needs, and --tarball packs that with Node.js.
 import { execFileSync } from 'node:child_process';
 import {
+  chmodSync,
   cpSync,
   existsSync,
   mkdirSync,
@@ -21,19 +22,18 @@ import { parseArgs } from 'node:util';
 const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
 const { name, version, dependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
 const FILTER_API = 'src/filtering/api.ts';
+/**
+ * Both shell and JavaScript. glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub
+ * 40 MB, and takes the setting against that only from the environment of a new process.
+ */
+const SHELL_START = `#!/bin/sh\n':' //; MALLOC_ARENA_MAX=1 exec "\${OUTPOST_NODE:-node}" "$0" "$@"`;
 
 if (wanted.package) mendGlobalGitInstall();
 const { build } = await import('esbuild');
 rmSync('dist', { recursive: true, force: true });
 const builds = await Promise.all([
-  bundle(
-    {
-      outpost: 'src/cli/launch/main.ts',
-      precompile: 'src/cli/launch/precompile.ts',
-      filter: FILTER_API,
-    },
-    { format: 'esm' },
-  ),
+  bundle({ outpost: 'src/cli/launch/main.ts' }, { format: 'esm', banner: { js: SHELL_START } }),
+  bundle({ precompile: 'src/cli/launch/precompile.ts', filter: FILTER_API }, { format: 'esm' }),
   bundle(
     { 'pki-maker': 'src/node/pki/maker.ts' },
     {
@@ -65,6 +65,7 @@ const builds = await Promise.all([
 // V8 holds the source for as long as the hub runs, and at twice the size if one character of it is not Latin-1.
 const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
 writeFileSync('dist/program.js', readFileSync('dist/program.js', 'utf8').replace(/[\u0080-\uffff]/g, escaped));
+chmodSync('dist/outpost.js', 0o755);
 execFileSync(process.execPath, ['dist/precompile.js'], { env: {} });
 if (wanted.package || wanted.tarball) {
   writeFilterTypes();

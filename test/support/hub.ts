@@ -6,7 +6,7 @@ import { attempt, Daemon, type Flags, type RunOptions, toArguments } from './dae
 import { type Relay, startRelay } from './relay.ts';
 import { freePort, projectRoot, tempDir, unique } from './scratch.ts';
 
-export const outpostCommand = [process.execPath, join(projectRoot, 'dist/outpost.js')];
+export const outpostCommand = [join(projectRoot, 'dist/outpost.js')];
 
 /** Runs the built command to its end. */
 export function outpost(args: string[], options?: RunOptions) {

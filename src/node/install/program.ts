@@ -11,7 +11,7 @@ export const PACKAGE_DIR = dirname(createRequire(import.meta.url).resolve('kube-
 
 const LAUNCHER = `#!/bin/sh
 bin=$(dirname "$(readlink -f "$0")")
-exec "$bin/node" "$bin/../dist/outpost.js" "$@"
+OUTPOST_NODE=$bin/node exec /bin/sh "$bin/../dist/outpost.js" "$@"
 `;
 
 /** Differs between any two builds. */

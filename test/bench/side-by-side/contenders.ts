@@ -118,8 +118,8 @@ export async function outpost(cluster: ControlPlane, node: KeyPair, token: strin
     kubeconfig: cluster.kubeconfig(node),
     'trusted-executables': process.execPath,
   };
-  const profile = process.env.PROFILE ? ['--cpu-prof', `--cpu-prof-dir=${process.env.PROFILE}`] : [];
-  const command = [...outpostCommand.toSpliced(1, 0, ...profile), 'serve', ...toArguments(flags)];
+  const profile = process.env.PROFILE ? [process.execPath, '--cpu-prof', `--cpu-prof-dir=${process.env.PROFILE}`] : [];
+  const command = [...profile, ...outpostCommand, 'serve', ...toArguments(flags)];
   const daemon = new Daemon(command, { env: { NODE_OPTIONS: undefined } });
   return new Hub('outpost', daemon, flags, () => ({ ca: readFileSync(join(root, 'pki/ca.crt'), 'utf8'), token }));
 }
