@@ -1,6 +1,7 @@
 import { brotliCompressSync, brotliDecompressSync, constants, crc32 } from 'node:zlib';
 import { type Database, isDamage } from './database.ts';
 import { type Entry, NO_BYTES, pack, removes, SEGMENT_BYTES, unpack } from './entries.ts';
+import { noteGarbage } from './garbage.ts';
 import type { Head, StoredView, ViewLog, ViewWrite } from './protocol.ts';
 import { DamageError } from './seal.ts';
 
@@ -189,6 +190,7 @@ export class Logs {
   }
 
   #append(manifest: Manifest, segment: Segment): void {
+    noteGarbage(segment.length);
     this.#db.put('segments', this.#segmentName(manifest, manifest.next++), segment);
     manifest.checksum ^= crc32(segment, manifest.next - 1);
     manifest.rawBytes += segment.readUInt32BE(0);
@@ -209,6 +211,7 @@ export class Logs {
       const number = order ? next - 1 - step : first + step;
       const segment = this.#db.get('segments', this.#segmentName(manifest, number));
       if (!segment) throw new DamageError('a part of the view is missing');
+      noteGarbage(segment.length);
       checksum ^= crc32(segment, number);
       yield segment;
     }
@@ -240,6 +243,7 @@ function fingerprint(bytes: Buffer): number {
 }
 
 function compress(packed: Buffer): Segment {
+  noteGarbage(packed.length);
   const length = Buffer.allocUnsafe(4);
   length.writeUInt32BE(packed.length);
   const params = { [constants.BROTLI_PARAM_QUALITY]: 1, [constants.BROTLI_PARAM_LGWIN]: 18 };
@@ -247,5 +251,6 @@ function compress(packed: Buffer): Segment {
 }
 
 function decompress(segment: Segment): Buffer {
+  noteGarbage(segment.readUInt32BE(0));
   return brotliDecompressSync(segment.subarray(4), { chunkSize: segment.readUInt32BE(0) + constants.Z_MIN_CHUNK });
 }
