@@ -94,16 +94,24 @@ export class Exchange implements OpenRequest {
   close(): void {
     if (this.#closed) return;
     this.#closed = true;
-    if (this.#answer !== 'whole') this.#controller.abort(OVER);
-    if (!this.#controller.signal.aborted) this.#connection.spareController = this.#controller;
-    this.#release?.();
-    this.#front.connections.end(this.#connection, this);
+    // A pod can drop a thousand watches at once.
+    const podsWatch = this.#answer === 'streaming' && this.#request?.verb === 'watch' && this.#request.caller !== NODE;
+    const turn = podsWatch && this.#front.turns.wait();
+    if (turn) void turn.then(() => this.#letGo());
+    else this.#letGo();
   }
 
   stop(): void {
     if (this.#answer === 'streaming' && this.#request?.verb === 'watch') this.#channel.output.end();
     else this.#fail(new StatusError(503, 'ServiceUnavailable', 'outpost is stopping'));
     this.#controller.abort(OVER);
+  }
+
+  #letGo(): void {
+    if (this.#answer !== 'whole') this.#controller.abort(OVER);
+    if (!this.#controller.signal.aborted) this.#connection.spareController = this.#controller;
+    this.#release?.();
+    this.#front.connections.end(this.#connection, this);
   }
 
   async #lookUp(): Promise<boolean | undefined> {

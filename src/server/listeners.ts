@@ -131,12 +131,16 @@ export class Listeners {
     this.#http1.emit('connection', socket);
   };
 
-  readonly #acceptTls = (socket: Socket): void => {
+  readonly #acceptTls = async (socket: Socket): Promise<void> => {
     const ends = endsOf(socket);
     const address = socket.remoteAddress?.replace(/^(::ffff:)?127\..*/, '127.0.0.1') ?? '';
     const connection = this.#front.connections.add(socket, address, false);
+    socket.on('error', () => socket.destroy());
     this.#byEnds.set(ends, connection);
     socket.once('close', () => this.#byEnds.get(ends) === connection && this.#byEnds.delete(ends));
+    // A handshake costs as much as ten requests.
+    await this.#front.turns.wait();
+    if (socket.destroyed) return;
     const certificate = this.#options.certificate();
     if (certificate !== this.#certificate) this.#tls.setSecureContext({ ...certificate, ...NO_ROOTS });
     this.#certificate = certificate;

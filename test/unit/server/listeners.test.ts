@@ -88,8 +88,10 @@ describe.each(Object.entries(protocols))('%s', (_name, open) => {
     await start(() => streaming(large())());
     const opened: Opened[] = [];
     const headers = { authorization: 'Bearer stalling' };
-    for (let count = 0; count < LIMITS.stalledAnswers + 2; count++) opened.push(await open(WATCH, { headers }));
-    for (const { body } of opened) body.on('error', () => {});
+    while (opened.length < LIMITS.stalledAnswers + 2) {
+      opened.push(await open(WATCH, { headers }));
+      opened.at(-1)!.body.on('error', () => {});
+    }
     await eventually(() => expect(front.seen.filter(({ signal }) => signal.aborted)).toHaveLength(2));
     for (const { leave } of opened) leave();
   });
