@@ -1,10 +1,25 @@
+import { isVital, type Owner } from '../views/subject.ts';
+
 const FIRST_DELAY_MS = 1000;
 const LONGEST_DELAY_MS = 60 * 60_000;
 const MAX_REMEMBERED = 4096;
+/** For each caller but the node. A pod can open any number of watches that each call for a list. */
+const MAX_AT_ONCE = 2;
 
 /** Spaces out the hub's own lists of a view, so that one that cannot be kept does not drain a metered link. */
 export class RelistPace {
   readonly #attempts = new Map<string, { readonly at: number; readonly delay: number }>();
+  readonly #underWay: string[] = [];
+
+  hasRoom(owner: Owner): boolean {
+    return isVital(owner) || this.#underWay.filter((other) => other === owner.owner).length < MAX_AT_ONCE;
+  }
+
+  /** Counts a list against its owner's room. */
+  during<T>({ owner }: Owner, list: Promise<T>): Promise<T> {
+    this.#underWay.push(owner);
+    return list.finally(() => this.#underWay.splice(this.#underWay.indexOf(owner), 1));
+  }
 
   /** Whether it is time for another. The wait doubles until the view has needed none for a while. */
   start(id: string): boolean {

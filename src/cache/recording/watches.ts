@@ -116,11 +116,11 @@ export class WatchRecorder {
     const inStep = (): boolean => this.#placed && views.extend(this.#id, this.#position, []);
     this.#mending = true;
     while (!this.#ended && !signal.aborted && !inStep()) {
-      if (views.saving && pace.start(this.#id)) {
+      if (views.saving && pace.hasRoom(this.#subject) && pace.start(this.#id)) {
         const from = this.#position;
         this.#backlog = { from, events: [], bytes: 0 };
         try {
-          const listed = await relist(this.#subject, this.#request);
+          const listed = await pace.during(this.#subject, relist(this.#subject, this.#request));
           // The latest state is older than what the client has: its versions are from before a restore of etcd.
           this.#ended ||= compareVersions(listed, from) < 0;
           this.#placed = true;
