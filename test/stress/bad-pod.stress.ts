@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { connect, type Socket } from 'node:net';
+import { setPriority } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Worker } from 'node:worker_threads';
 import { LIMITS } from '../../src/server/limits.ts';
@@ -24,6 +25,10 @@ const [maps, services] = ['configmaps', 'services'].map((resource) => `/api/v1/n
 const noise = () => ({ noise: randomBytes(100_000).toString('base64') });
 await cluster.admin.createAll(times(size(60, 8), (i) => configMap({ namespace: home, name: `big-${i}` }, noise())));
 
+// The relay runs in this thread, where a renewal would wait behind the making of the pod's requests.
+await hub.restart({ 'server-addr': cluster.url });
+await scene.settle();
+
 const lease = await hub.client().create(scene.lease);
 const clients = [hub.client(), cluster.client(await cluster.nodeCertificate(hub.nodeName))].map((it) => it.options);
 const renewals = new Worker(new URL('renewals.js', import.meta.url), {
@@ -35,6 +40,8 @@ async function renewalTimes(): Promise<[throughHub: number, direct: number][]> {
   return (await once(renewals, 'message'))[0];
 }
 await eventually(async () => (await renewalTimes()).length > 0);
+// From here on this thread is the pod, which gets a processor only after the node's own services.
+setPriority(19);
 
 const rows = [['the pod tries', 'and gets', 'renewals', 'median ms', 'slowest', 'slowest direct', 'RSS MB']];
 const held: { destroy(): unknown }[] = [];
@@ -140,6 +147,8 @@ report('lines in the log', hub.logs().split('\n').length);
 assert(cache.evicted > 0 && (await hub.metric('outpost_evicted_connections_total')) > 0);
 assert(cache.bytes <= cache.maxBytes && cache.views < 1100);
 
+await hub.restart({ 'server-addr': hub.link.url });
+await scene.settle();
 await pod.create(scene.event('online'));
 await cutLink(hub);
 const posts = new Outcomes();
