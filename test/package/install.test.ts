@@ -60,6 +60,7 @@ async function expectToServe(outpost: string, enter: string[]) {
   expect(status.cache.problem).toBeUndefined();
   expect((await admin.request('/metrics')).text).toContain('outpost_cache_saving 1');
   expect(existsSync(join(cwd, 'pki/ca.crt'))).toBe(true);
+  expect(readFileSync(`/proc/${hub.pid}/environ`, 'utf8').split('\0')).toContain('MALLOC_ARENA_MAX=1');
   expect(await hub.stop('SIGTERM')).toBe(0);
 }
 

@@ -72,6 +72,18 @@ test('an event is filtered once for all the readers of a chain, whatever their a
   expect([first === second, first === third, first === event, unfiltered === event]).toEqual([true, true, false, true]);
 });
 
+test('a kept object is filtered once until the chain changes, and counted in every list', async () => {
+  const rewrite = jest.fn((it: object, signed: boolean) => ({ ...it, signed }));
+  const kept = object('x', '5');
+  const { ask } = start(stamping(rewrite), async () => list('10', kept));
+  const signed = async () => JSON.parse(`${await readBody((await ask('/api/v1/configmaps')).body, 1e6)}`).items[0].signed;
+  expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([false, false, 1]);
+  filtering.setClusterSigned(true);
+  expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([true, true, 2]);
+  const counts = filtering.metrics().flatMap(({ samples }) => samples);
+  expect(counts).toContainEqual({ labels: { filter: 'stamp', result: 'changed' }, value: 4 });
+});
+
 test('a correction leaves out an object that is newer than the watch, which the watch then delivers', async () => {
   const { watch, send } = start(stamping(), async () => list('12', object('old', '5'), object('new', '12')));
   const next = await watch();
