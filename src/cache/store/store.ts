@@ -1,9 +1,8 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Log } from '../../telemetry.ts';
 import { type Entry, pack, SEGMENT_BYTES } from './entries.ts';
 import type { Head, Part, Snapshot, StoredView, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
 import { Table } from './table.ts';
-import { DiskThread } from './thread.ts';
+import { DiskThread, stalled, unlessStalled } from './thread.ts';
 
 export type { Table };
 
@@ -72,7 +71,7 @@ export class Store {
   async open(listener?: StoreListener): Promise<void> {
     this.#listener = listener;
     if (!this.#guest) this.#checkTimer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS).unref();
-    await this.#unlessStalled(this.#check(), 5 * STALL_MS).catch((error) => this.#report(error));
+    await unlessStalled(this.#check(), 5 * STALL_MS).catch((error) => this.#report(error));
   }
 
   table<T>(name: string): Table<T> {
@@ -140,7 +139,7 @@ export class Store {
   /** The view as of this call, writes that still waited included. */
   read(view: string): Promise<ViewLog> {
     if (this.#views.has(view)) void this.#commit();
-    return this.#unlessStalled(this.#thread.call('read', [view]), 5 * STALL_MS);
+    return unlessStalled(this.#thread.call('read', [view]), 5 * STALL_MS);
   }
 
   /** Rejects where the view's copy in the file is not whole. */
@@ -151,14 +150,14 @@ export class Store {
 
   /** Resolves once everything so far is on disk. */
   async flush(): Promise<void> {
-    const failure = this.#thread.delay > STALL_MS ? stalled() : await this.#unlessStalled(this.#commit(), STALL_MS);
+    const failure = this.#thread.delay > STALL_MS ? stalled() : await unlessStalled(this.#commit(), STALL_MS);
     if (failure) throw failure;
   }
 
   async close(): Promise<void> {
     clearInterval(this.#checkTimer);
     const closed = this.#commit().then(() => this.#thread.call('close', []));
-    await this.#unlessStalled(closed, STALL_MS).catch((error) => this.#report(error));
+    await unlessStalled(closed, STALL_MS).catch((error) => this.#report(error));
     this.#listener = undefined;
     clearTimeout(this.#commitTimer);
     this.#thread.stop();
@@ -289,14 +288,4 @@ export class Store {
     // The first cause is the useful one: what follows it is mostly its consequence.
     this.problem ??= problem;
   }
-
-  async #unlessStalled<T>(work: Promise<T>, milliseconds: number): Promise<T> {
-    const done = new AbortController();
-    const timeout = sleep(milliseconds, undefined, { signal: done.signal }).then(() => Promise.reject(stalled()));
-    return Promise.race([work, timeout]).finally(() => done.abort());
-  }
-}
-
-function stalled(): Error {
-  return new Error('the disk does not answer');
 }

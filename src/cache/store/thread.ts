@@ -1,4 +1,5 @@
 import { createRequire } from 'node:module';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Worker } from 'node:worker_threads';
 import type { Calls, Reply, StoreOptions } from './protocol.ts';
 import { DamageError } from './seal.ts';
@@ -63,4 +64,14 @@ export class DiskThread {
     });
     return worker;
   }
+}
+
+export async function unlessStalled<T>(work: Promise<T>, milliseconds: number): Promise<T> {
+  const done = new AbortController();
+  const timeout = sleep(milliseconds, undefined, { signal: done.signal }).then(() => Promise.reject(stalled()));
+  return Promise.race([work, timeout]).finally(() => done.abort());
+}
+
+export function stalled(): Error {
+  return new Error('the disk does not answer');
 }
