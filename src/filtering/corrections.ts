@@ -1,10 +1,10 @@
 import type { ApiRequest, Handler } from '../kube/handler.ts';
-import { parseQuestion, pathOf, type Target } from '../kube/request.ts';
 import { compareVersions } from '../kube/resource-version.ts';
 import { StatusError } from '../kube/status.ts';
 import { contentTypeOf, type Encoding } from '../wire/encoding.ts';
 import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
+import { listRequest } from '../wire/relist.ts';
 import { WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import type { Lane } from './filtered-watch.ts';
@@ -28,7 +28,7 @@ const unseen = (): void => {};
  * Any state of a list is cheap, and comes from memory where the view is shared, but it may be behind the watch.
  * `NotOlderThan` is no way out: with an etcd that does not report progress, the server waits and then refuses it.
  */
-const VERSIONS_TO_ASK = ['0', ''];
+const VERSIONS_TO_ASK = ['0', undefined];
 
 /** Reads a watch's objects again, as its own caller, and finds those that `chain` treats unlike any of `pasts`. */
 export async function findCorrections(
@@ -54,8 +54,9 @@ export async function findCorrections(
     return { original, filtered };
   }
 
-  for (const version of VERSIONS_TO_ASK) {
-    const response = await next(listOf(watch, version));
+  const headers = { accept: contentTypeOf(watch.encoding), 'accept-encoding': 'gzip' };
+  for (const resourceVersion of VERSIONS_TO_ASK) {
+    const response = await next(listRequest(watch.request, { resourceVersion }, headers));
     const list = frameList(response);
     if (!list) {
       await bufferResponse(response);
@@ -72,20 +73,4 @@ export async function findCorrections(
 
 function sameOutput(a: RawObject | undefined, b: RawObject | undefined): boolean {
   return a === b || (a !== undefined && b !== undefined && a.bytes.equals(b.bytes));
-}
-
-function listOf({ request, encoding }: OpenWatch, resourceVersion: string): ApiRequest {
-  const target = request.target as Target;
-  const { labelSelector, fieldSelector } = request.options;
-  const query = Object.entries({
-    labelSelector,
-    fieldSelector: fieldSelector || (target.name && `metadata.name=${target.name}`),
-    resourceVersion,
-  }).filter(([, value]) => value !== '');
-  return {
-    ...request,
-    ...parseQuestion('GET', `${pathOf({ ...target, name: '' })}?${new URLSearchParams(query)}`),
-    headers: { ...request.headers, accept: contentTypeOf(encoding), 'accept-encoding': 'gzip' },
-    waitForLink: false,
-  };
 }

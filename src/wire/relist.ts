@@ -1,11 +1,30 @@
 import { readBody } from '../kube/body.ts';
-import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
+import { type ApiRequest, type Handler, type Headers, header } from '../kube/handler.ts';
 import { parseQuestion, pathOf, type Target, withQuery } from '../kube/request.ts';
 import { frameList } from './framing.ts';
 import type { ListBody } from './list.ts';
 
 const METADATA = 'as=PartialObjectMetadataList;g=meta.k8s.io;v=v1';
 const SMALLEST = `application/vnd.kubernetes.protobuf;${METADATA},application/json;${METADATA},application/json`;
+
+/** The list of what a watch is about, with the watch's own caller and these headers over its own. */
+export function listRequest(
+  watch: ApiRequest,
+  query: Record<string, string | undefined>,
+  headers: Headers,
+): ApiRequest {
+  const { name, ...collection } = watch.target as Target;
+  const { labelSelector, fieldSelector } = watch.options;
+  const list = { ...watch, ...parseQuestion('GET', pathOf(collection)), body: undefined };
+  return withQuery(
+    { ...list, headers: { ...watch.headers, ...headers } },
+    {
+      labelSelector: labelSelector || undefined,
+      fieldSelector: (name ? `metadata.name=${name}` : fieldSelector) || undefined,
+      ...query,
+    },
+  );
+}
 
 /** Lists what a watch is about, as its caller. Undefined where the server refuses. */
 export async function listFor(
@@ -16,17 +35,7 @@ export async function listFor(
     .replace(/as=PartialObjectMetadata\b/g, '$&List')
     .replace(/; *stream=watch/g, ''),
 ): Promise<ListBody | undefined> {
-  const { name, ...collection } = watch.target as Target;
-  const { labelSelector, fieldSelector } = watch.options;
-  const request = withQuery(
-    { ...watch, ...parseQuestion('GET', pathOf(collection)), headers: { ...watch.headers, accept }, body: undefined },
-    {
-      labelSelector: labelSelector || undefined,
-      fieldSelector: (name ? `metadata.name=${name}` : fieldSelector) || undefined,
-      ...query,
-    },
-  );
-  const response = await next(request);
+  const response = await next(listRequest(watch, query, { accept }));
   const list = frameList(response)?.body;
   if (!list) await readBody(response.body, 1 << 20);
   return list;

@@ -76,7 +76,8 @@ test('a kept object is filtered once until the chain changes, and counted in eve
   const rewrite = jest.fn((it: object, signed: boolean) => ({ ...it, signed }));
   const kept = object('x', '5');
   const { ask } = start(stamping(rewrite), async () => list('10', kept));
-  const signed = async () => JSON.parse(`${await readBody((await ask('/api/v1/configmaps')).body, 1e6)}`).items[0].signed;
+  const signed = async () =>
+    JSON.parse(`${await readBody((await ask('/api/v1/configmaps')).body, 1e6)}`).items[0].signed;
   expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([false, false, 1]);
   filtering.setClusterSigned(true);
   expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([true, true, 2]);
