@@ -78,7 +78,8 @@ export class Exchange implements OpenRequest {
       const hasBody = !upgrade && (length === undefined ? chunked || bodyFollows : length > 0);
       // What follows `proxy` goes to a pod or a Service, which may take any size.
       const limit = target?.subresource === 'proxy' ? Number.POSITIVE_INFINITY : LIMITS.bodyBytes;
-      const body = hasBody ? await receiveBody(input, length, limit, signal) : undefined;
+      let body = hasBody ? await receiveBody(input, length, limit, signal) : undefined;
+      if (caller !== NODE && body && !Buffer.isBuffer(body)) body = this.#front.turns.pace(body);
       const agent = agentOf(header(headers, 'user-agent'));
       this.#request = { method, url, verb, target, options, headers, body, agent, caller, impersonating, signal };
 

@@ -15,6 +15,14 @@ export class Turns {
     return undefined;
   }
 
+  /** Each chunk is a step. */
+  async *pace(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+    for await (const chunk of body) {
+      yield chunk;
+      await this.wait();
+    }
+  }
+
   readonly #next = (): void => {
     const steps = this.#waiting.splice(0, PER_TURN);
     this.#taken = steps.length;
