@@ -120,7 +120,7 @@ export class Database {
   }
 
   get(shelf: Shelf, name: string): Buffer | undefined {
-    const [row] = this.#rows<[ArrayBuffer]>(`SELECT value FROM ${shelf} WHERE name = ?`, name);
+    const [row] = this.#rows<[ArrayBuffer]>(`SELECT CAST(value AS BLOB) FROM ${shelf} WHERE name = ?`, name);
     return row && this.#seal.open(`${shelf}/${name}`, Buffer.from(row[0]));
   }
 
@@ -203,6 +203,7 @@ export class Database {
     return statement;
   }
 
+  /** Select expressions, never bare columns: libsql aborts the process on a value or a declared type that is not UTF-8. */
   #rows<Row>(sql: string, ...values: string[]): Row[] {
     return this.#statement(sql).raw().all(values) as Row[];
   }

@@ -186,6 +186,24 @@ test('with any bit flipped or the file cut short, the store opens and each view 
   expect(outcomes).toEqual(new Set(['whole', 'unknown']));
 });
 
+test('with any byte of its schema no longer UTF-8, the store opens and its view is whole or unknown', () => {
+  const original = open();
+  original.list('view', { a: 'kept' });
+  const bytes = checkpoint(original.file);
+  const outcomes = new Set<string>();
+  const start = bytes.indexOf('CREATE TABLE segments');
+  for (let at = start; bytes[at] !== ')'.charCodeAt(0); at++) {
+    const store = reopened(original.directory, Buffer.from(bytes).fill(bytes[at] | 0x80, at, at + 1));
+    try {
+      outcomes.add(store.read('view').a);
+    } catch {
+      outcomes.add('unknown');
+    }
+    store.disk.close();
+  }
+  expect(outcomes).toEqual(new Set(['kept', 'unknown']));
+});
+
 test.each([
   ['a file that is not a database', (file: string) => writeFileSync(file, noise(5000))],
   ['a truncated file', (file: string) => truncateSync(file, 1500)],
