@@ -28,13 +28,15 @@ export function listFrom(state: State, selection: Selection, moment: Moment, lim
   const { scope, encoding } = selection;
   const version = past?.version ?? state.version;
   const prefix = keyOf({ namespace: namespaceOf(scope), name: '' });
+  const tokenBase = keyOf({ namespace: scope.namespace, name: '' });
+  const start = past?.start ?? '';
   const entries = content.entries(before);
   // The server's watch cache answers resourceVersion=0, and knows no pages.
   const most = limit > 0 && moment.at !== 'any' && version !== '' ? limit : Number.POSITIVE_INFINITY;
   const end = firstFrom(entries, `${prefix}\uffff`);
   const items: RawObject[] = [];
   let lastKey = '';
-  let at = firstFrom(entries, prefix + (past?.start ?? ''));
+  let at = firstFrom(entries, (start.includes('/') ? tokenBase : prefix) + start);
   for (; at < end; at++) {
     const [key, object] = entries[at] as [string, RawObject];
     if (!selection.includes(key, object)) continue;
@@ -46,7 +48,7 @@ export function listFrom(state: State, selection: Selection, moment: Moment, lim
   const head = {
     type: selection.listType,
     resourceVersion: version,
-    continue: at < end ? continueToken(version, lastKey.slice(prefix.length)) : '',
+    continue: at < end ? continueToken(version, lastKey.slice(tokenBase.length)) : '',
     remainingItemCount: counted ? end - at : undefined,
   };
   return {
@@ -67,7 +69,10 @@ function firstFrom(entries: readonly [string, RawObject][], key: string): number
   return low;
 }
 
-/** The server narrows its range of keys to a namespace that a field selector names, and its tokens with it. */
+/**
+ * The server narrows its range of keys to a namespace that a field selector names, but for the first page only. That
+ * page's token lacks the namespace, and the server misreads it. The hub reads both forms, and gives the one that works.
+ */
 function namespaceOf({ namespace, fieldSelector }: Scope): string {
   return namespace || (/(?:^|,)metadata\.namespace==?([a-z0-9-]+)(?:,|$)/.exec(fieldSelector)?.[1] ?? '');
 }

@@ -137,6 +137,20 @@ test('any list inside a view is answered offline with the bytes of the server, a
   );
 });
 
+test('a list that a field selector narrows to a namespace goes on from the pages of either side', async () => {
+  const path = `/api/v1/pods?labelSelector=${mark}&fieldSelector=metadata.namespace%3D${namespaces[0]}`;
+  const exact = `&resourceVersionMatch=Exact&resourceVersion=${frozen.get(`pods ${encodings[0]}`)}`;
+  const { items } = await admin.json(path + exact);
+  for (const [first, second] of [
+    [app, admin],
+    [admin, app],
+    [app, app],
+  ]) {
+    const { metadata } = await first.json(`${path}&limit=2${exact}`);
+    expect((await second.json(`${path}&continue=${metadata.continue}`)).items).toEqual(items.slice(2));
+  }
+});
+
 test('any other read is answered as by the server, or with 503', async () => {
   const statuses = new Set<number>();
   const oddity = fc.constantFrom(
