@@ -190,7 +190,7 @@ export class Logs {
   }
 
   #append(manifest: Manifest, segment: Segment): void {
-    noteGarbage(segment.length);
+    noteGarbage(segment.length, 'major');
     this.#db.put('segments', this.#segmentName(manifest, manifest.next++), segment);
     manifest.checksum ^= crc32(segment, manifest.next - 1);
     manifest.rawBytes += segment.readUInt32BE(0);
@@ -211,7 +211,7 @@ export class Logs {
       const number = order ? next - 1 - step : first + step;
       const segment = this.#db.get('segments', this.#segmentName(manifest, number));
       if (!segment) throw new DamageError('a part of the view is missing');
-      noteGarbage(segment.length);
+      noteGarbage(segment.length, 'minor');
       checksum ^= crc32(segment, number);
       yield segment;
     }
@@ -243,7 +243,7 @@ function fingerprint(bytes: Buffer): number {
 }
 
 function compress(packed: Buffer): Segment {
-  noteGarbage(packed.length);
+  noteGarbage(packed.length, 'major');
   const length = Buffer.allocUnsafe(4);
   length.writeUInt32BE(packed.length);
   const params = { [constants.BROTLI_PARAM_QUALITY]: 1, [constants.BROTLI_PARAM_LGWIN]: 18 };
@@ -251,6 +251,6 @@ function compress(packed: Buffer): Segment {
 }
 
 function decompress(segment: Segment): Buffer {
-  noteGarbage(segment.readUInt32BE(0));
+  noteGarbage(segment.readUInt32BE(0), 'minor');
   return brotliDecompressSync(segment.subarray(4), { chunkSize: segment.readUInt32BE(0) + constants.Z_MIN_CHUNK });
 }
