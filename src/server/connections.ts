@@ -1,6 +1,9 @@
 import type { Socket } from 'node:net';
 import { LIMITS } from './limits.ts';
 
+/** In place of an address. Any process can send from any loopback address, so they all count as one. */
+export const PLAIN_PORT = 'loopback';
+
 /** A request from its arrival until its answer has been sent or its client has left. */
 export interface OpenRequest {
   /** It would not end by itself. */
@@ -75,7 +78,8 @@ export class Connections {
       peers = new Set();
       this.#idleByAddress.set(connection.address, peers);
     }
-    if (peers.add(connection).size > LIMITS.idleConnections.address) this.#evictOldest(peers);
+    const limit = LIMITS.idleConnections[connection.address === PLAIN_PORT ? 'plain' : 'address'];
+    if (peers.add(connection).size > limit) this.#evictOldest(peers);
     if (this.#idle.add(connection).size > LIMITS.idleConnections.all) this.#evictOldest(this.#idle);
   }
 

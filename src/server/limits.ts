@@ -6,7 +6,8 @@ import { StatusError } from '../kube/status.ts';
 export const LIMITS = {
   requests: { token: 200, address: 400, all: 1000 },
   streams: { token: 1024, address: 2048, all: 4096 },
-  idleConnections: { address: 512, all: 2048 },
+  /** `plain` is the plain port's. kubelet opens one for each watch, all at once, and each is idle until it has asked. */
+  idleConnections: { address: 512, plain: 1536, all: 2048 },
   stalledAnswers: 32,
   streamsPerSession: 250,
   pipelinedRequests: 32,

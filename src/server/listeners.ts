@@ -13,7 +13,7 @@ import { createServer as createTlsServer, type Server as TlsServer } from 'node:
 import type { Handler } from '../kube/handler.ts';
 import type { Log, Metric } from '../telemetry.ts';
 import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
-import { type Connection, Connections } from './connections.ts';
+import { type Connection, Connections, PLAIN_PORT } from './connections.ts';
 import { Exchange, type Front, type Tunnel } from './exchange.ts';
 import { LIMITS, Quota } from './limits.ts';
 import { type ListenError, listen } from './listen.ts';
@@ -125,9 +125,8 @@ export class Listeners {
     this.#servers.push(server);
   }
 
-  /** Any process can send from any loopback address, so they all count as one. */
   readonly #acceptPlain = (socket: Socket): void => {
-    this.#bySocket.set(socket, this.#front.connections.add(socket, 'loopback', undefined));
+    this.#bySocket.set(socket, this.#front.connections.add(socket, PLAIN_PORT, undefined));
     this.#http1.emit('connection', socket);
   };
 

@@ -199,7 +199,7 @@ describe('limits', () => {
       kubelet.write('GET /api HTTP/1.1\r\nHost: localhost\r\n\r\n') && `${await once(kubelet, 'data')}`;
     await ask();
     let closed = 0;
-    for (let i = 0; i < LIMITS.idleConnections.address + 50; i++) {
+    for (let i = 0; i < LIMITS.idleConnections.plain + 50; i++) {
       await once(
         connect(front.proxyPort, '127.0.0.1')
           .resume()
