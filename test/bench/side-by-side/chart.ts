@@ -35,6 +35,7 @@ export function chart(rows: Row[]) {
   });
   return [
     `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 ${WIDTH} ${bottom + 28}" font-family="sans-serif" font-size="12">`,
+    '<title>How many times better than Yurthub</title>',
     '<rect width="100%" height="100%" fill="#fff"/>',
     `<text x="10" y="22" font-size="15" font-weight="bold">How many times better than Yurthub</text>`,
     text(10, 42, 'start', 'Bar and figure: the worst encoding and port. Dots: each of them. Black mark: the target.'),
