@@ -137,7 +137,7 @@ export class Listeners {
     socket.on('error', () => socket.destroy());
     this.#byEnds.set(ends, connection);
     socket.once('close', () => this.#byEnds.get(ends) === connection && this.#byEnds.delete(ends));
-    // A handshake costs as much as ten requests.
+    // A flood of handshakes would hold up the node like a flood of requests.
     await this.#front.turns.wait();
     if (socket.destroyed) return;
     const certificate = this.#options.certificate();

@@ -1,5 +1,5 @@
 import { figure } from '../measure.ts';
-import { type Row, ratioOf } from './report.ts';
+import { meetsTarget, type Row, ratioOf } from './report.ts';
 
 const [WIDTH, LEFT, RIGHT, TOP, LINE] = [860, 350, 790, 56, 24];
 const TICKS = [0.25, 0.5, 1, 2, 5, 10, 20, 50];
@@ -27,7 +27,7 @@ export function chart(rows: Row[]) {
     const [worst, { factor }, y] = [Math.min(...ratios), variants[0], TOP + index * LINE + LINE / 2];
     return [
       text(LEFT - 10, y + 4, 'end', title),
-      `<path d="M${x(1)} ${y}H${x(worst)}" stroke="${worst >= (factor ?? 1) ? '#6aa9d8' : '#e8a15a'}" stroke-width="14"/>`,
+      `<path d="M${x(1)} ${y}H${x(worst)}" stroke="${variants.every(meetsTarget) ? '#6aa9d8' : '#e8a15a'}" stroke-width="14"/>`,
       ...ratios.map((ratio) => `<circle cx="${x(ratio)}" cy="${y}" r="2.5" fill="#234"/>`),
       ...(factor ? [`<path d="M${x(factor)} ${y - 10}v20" stroke="#000" stroke-width="2"/>`] : []),
       text(WIDTH - 10, y + 4, 'end', `${figure(worst)}x`),
@@ -38,7 +38,12 @@ export function chart(rows: Row[]) {
     '<title>How many times better than Yurthub</title>',
     '<rect width="100%" height="100%" fill="#fff"/>',
     `<text x="10" y="22" font-size="15" font-weight="bold">How many times better than Yurthub</text>`,
-    text(10, 42, 'start', 'Bar and figure: the worst encoding and port. Dots: each of them. Black mark: the target.'),
+    text(
+      10,
+      42,
+      'start',
+      'Bar and figure: the worst encoding and port. Dots: each of them. Black mark: the target. Orange: a miss.',
+    ),
     ...grid,
     ...bars,
     '</svg>\n',
