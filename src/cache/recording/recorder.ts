@@ -2,7 +2,7 @@ import { type ApiRequest, type ApiResponse, type Handler, header, type Stage } f
 import { formatOf } from '../../wire/encoding.ts';
 import { bufferResponse, frameWatch } from '../../wire/framing.ts';
 import { listFor } from '../../wire/relist.ts';
-import { WatchBody } from '../../wire/watch.ts';
+import { WatchBody, type WatchEvent } from '../../wire/watch.ts';
 import type { Owners } from '../owners.ts';
 import { momentOf } from '../reading/moment.ts';
 import { covers, type Scope, scopeOf } from '../views/scope.ts';
@@ -45,11 +45,13 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
       askedAt: number,
     ): Promise<ApiResponse> | ApiResponse {
       if (request.verb === 'watch') {
-        // A reader of a shared view that passes through for once needs no copy, as long as that view is being fed.
-        const source = views.catalog.get(idOf(subject))?.head.source;
-        const framed = subject.form !== 'document' && views.watchers(source ?? '') === 0 && frameWatch(response);
+        const framed = subject.form !== 'document' && frameWatch(response);
         if (!framed) return response;
-        const events = new WatchRecorder(watching, subject, request).record(framed.body.events, askedAt);
+        const source = views.catalog.get(idOf(subject))?.head.source ?? '';
+        const events =
+          views.watchers(source) > 0
+            ? whileFed(source, framed.body.events)
+            : new WatchRecorder(watching, subject, request).record(framed.body.events, askedAt);
         return { ...framed, body: new WatchBody(framed.body.encoding, events) };
       }
       // A look into the past says nothing about the present.
@@ -95,6 +97,17 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
       return owner && outdates(owner, request) ? write(request, owner) : next(request);
     };
   };
+
+  /**
+   * A reader of a shared view that passes through for once needs no copy, as long as that view is being fed. Then its
+   * watch ends, or it would see what the view lacks. Its next one starts the view again.
+   */
+  async function* whileFed(source: string, events: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
+    for await (const batch of events) {
+      if (views.watchers(source) === 0) return;
+      yield batch;
+    }
+  }
 
   function outdates(owner: Owner, request: ApiRequest): boolean {
     const scope = scopeOf(request);

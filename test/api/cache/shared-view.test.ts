@@ -56,6 +56,20 @@ test('it stops once nobody reads it, and stays on disk for its readers', async (
   expect((await node.offline(all)).text).toContain('kubernetes');
 });
 
+test("a reader's watch that passed through ends once the view has stopped, before it sees what the view lacks", async () => {
+  const reader = { accept: json, signal: leave.signal };
+  await node.ask(`${services}?resourceVersion=0`, reader);
+  await eventually(() => expect([...node.open].map(({ verb }) => verb)).toEqual(['watch']));
+  const passing = await node.start(`${services}?resourceVersion=0&watch=true&pretty=false`, reader);
+  const batches = frameWatch(passing)!.body.events[Symbol.asyncIterator]();
+  await addService('fed');
+  expect(summary((await batches.next()).value)).toEqual(['ADDED fed']);
+  await node.pass(60);
+  await eventually(() => [...node.open].every(({ agent }) => !agent.startsWith('outpost')));
+  await addService('unseen');
+  expect((await batches.next()).done).toBe(true);
+});
+
 test('a reader that has lost its permission loses its offline view, though it never asks again', async () => {
   await watch(`${services}?resourceVersion=0`);
   const [kept, revoked] = await Promise.all(
