@@ -22,6 +22,8 @@ export interface ApiRequest extends Question {
   readonly signal: AbortSignal;
   /** For a watch: where the server is unreachable, answer once it is back or `timeoutSeconds` have passed. */
   readonly waitForLink?: boolean;
+  /** Asked only to learn what an outage would do. It never reaches a server, and nothing is counted, kept or queued. */
+  readonly rehearsal?: boolean;
 }
 
 export interface ApiResponse {
