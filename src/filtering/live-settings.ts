@@ -29,7 +29,9 @@ export interface LiveSettingsOptions {
   trouble(error?: Error): void;
 }
 
-const AGENT = /^(\*|[\w.+-]+( [\w.+-]+)*)$/;
+const AGENT = /^(\*|\w[\w.+-]*( [\w.+-]+)*)$/;
+/** `-NAME` takes an agent out of `*`. */
+const CACHE_AGENT = /^(\*|-?\w[\w.+-]*( [\w.+-]+)*)$/;
 const MAX_AGENTS = 100;
 const dataFields = fields<ConfigMap>(['data']);
 
@@ -65,10 +67,11 @@ function readLiveSettings(data: Data, selection: readonly Selected[]): LiveSetti
       return [];
     }
     const names = text.split(/[,\n]/).map(agentOf).filter(Boolean);
-    const bad = names.find((name) => !AGENT.test(name));
+    const isValid = (name: string): boolean => (filter ? AGENT : CACHE_AGENT).test(name);
+    const bad = names.find((name) => !isValid(name));
     if (bad) mistakes.push(`${key}: ${JSON.stringify(bad.slice(0, 80))} is not an agent's name`);
     if (names.length > MAX_AGENTS) mistakes.push(`${key}: only the first ${MAX_AGENTS} agents apply`);
-    return [{ filter, agents: names.slice(0, MAX_AGENTS).filter((name) => AGENT.test(name)) }];
+    return [{ filter, agents: names.slice(0, MAX_AGENTS).filter(isValid) }];
   });
   const agentsOf = (filter: unknown): string[] => entries.flatMap((e) => (e.filter === filter ? e.agents : []));
   return {
