@@ -1,18 +1,8 @@
-import {
-  accessSync,
-  closeSync,
-  constants,
-  existsSync,
-  mkdirSync,
-  openSync,
-  renameSync,
-  rmSync,
-  statfsSync,
-  statSync,
-} from 'node:fs';
+import { accessSync, closeSync, constants, existsSync, openSync, rmSync, statfsSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import Sqlite from 'libsql';
+import { makeDirectorySync, renameDurablySync, syncDirectorySync } from '../../base/atomic-file.ts';
 import type { StoreOptions } from './protocol.ts';
 import { DamageError, loadSeal, restoreKey, type Seal } from './seal.ts';
 
@@ -69,9 +59,12 @@ export class Database {
     this.#path = pathOf(options);
     if (options.guest) accessSync(this.#path, constants.R_OK);
     else {
-      mkdirSync(options.directory, { recursive: true, mode: 0o700 });
+      makeDirectorySync(options.directory, 0o700);
       // SQLite would make the file readable by all. Its log takes the mode of this one.
-      if (!statSync(this.#path, { throwIfNoEntry: false })) closeSync(openSync(this.#path, 'a', 0o600));
+      if (!statSync(this.#path, { throwIfNoEntry: false })) {
+        closeSync(openSync(this.#path, 'a', 0o600));
+        syncDirectorySync(options.directory);
+      }
     }
     this.#seal = loadSeal(options);
     this.#identity = identityOf(this.#path);
@@ -91,7 +84,7 @@ export class Database {
   static setAside(options: StoreOptions): string {
     const path = pathOf(options);
     for (const suffix of ['-wal', '-shm']) rmSync(path + suffix, { force: true });
-    renameSync(path, `${path}.damaged`);
+    renameDurablySync(path, `${path}.damaged`);
     return `${path}.damaged`;
   }
 

@@ -1,6 +1,7 @@
 import { createCipheriv, createDecipheriv, createHmac, hkdfSync, randomBytes } from 'node:crypto';
-import { existsSync, readFileSync, renameSync, writeFileSync } from 'node:fs';
+import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { writeAtomicallySync } from '../../base/atomic-file.ts';
 import type { StoreOptions } from './protocol.ts';
 
 const CIPHER = 'aes-256-gcm';
@@ -68,8 +69,7 @@ export function restoreKey({ directory, keyFile, guest }: StoreOptions, { secret
 }
 
 function writeSecret(path: string, secret: Buffer): void {
-  writeFileSync(`${path}.new`, `${secret.toString('latin1')}\n`, { encoding: 'latin1', mode: 0o600, flush: true });
-  renameSync(`${path}.new`, path);
+  writeAtomicallySync(path, Buffer.concat([secret, Buffer.from('\n')]), { directoryMode: 0o700 });
 }
 
 /** Saving the file again with a BOM or another line ending must not make it another key. */

@@ -220,7 +220,8 @@ export class Store {
       return { id, head, listing, events: events.length > 0 ? pack(events).buffer : undefined };
     });
     const bytes = this.#pendingBytes;
-    this.#records = new Map();
+    // Until the file is open they stay noted, so that what the last run left does not overwrite them.
+    if (this.#opened) this.#records = new Map();
     this.#views = new Map();
     this.#pendingBytes = 0;
     this.#backlogBytes += bytes;
@@ -272,6 +273,9 @@ export class Store {
       if (!this.#records.has(`${table}/${key}`)) this.table(table).restore(key, value);
     }
     this.#listener?.found(views, first);
+    for (const [name, table] of first ? this.#tables : []) {
+      table.announceRestore(new Map(records.flatMap(([owner, key, value]) => (owner === name ? [[key, value]] : []))));
+    }
   }
 
   #recover(): void {

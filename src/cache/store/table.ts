@@ -1,6 +1,7 @@
 /** A Map of small JSON values that the store writes behind. After changing a value, `set` it again. */
 export class Table<T> extends Map<string, T> {
   readonly #changed: (key: string) => void;
+  readonly #listeners: ((earlier: ReadonlyMap<string, never>) => void)[] = [];
 
   constructor(changed: (key: string) => void) {
     super();
@@ -10,6 +11,19 @@ export class Table<T> extends Map<string, T> {
   /** Takes a value that is on disk already. */
   restore(key: string, value: T): void {
     super.set(key, value);
+  }
+
+  /**
+   * For whoever reads the table once, at the start: the store may open later than that, as when its key file arrives
+   * late. The listener is then called once, after all tables and views have been filled. `earlier` is what the last
+   * run left in this table. A key that this run has set or deleted meanwhile stays as this run made it.
+   */
+  onRestore(listener: (earlier: ReadonlyMap<string, T>) => void): void {
+    this.#listeners.push(listener);
+  }
+
+  announceRestore(earlier: ReadonlyMap<string, T>): void {
+    for (const listener of this.#listeners.splice(0)) listener(earlier as ReadonlyMap<string, never>);
   }
 
   override set(key: string, value: T): this {
