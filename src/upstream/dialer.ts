@@ -71,21 +71,9 @@ export class Dialer {
     signal: AbortSignal,
     onStep?: (connected: boolean) => void,
   ): Promise<TLSSocket> {
-    signal.throwIfAborted();
     const trust = this.#trust(identity);
-    const carrier = this.#open().on('lookup', () => onStep?.(false));
-    let outermost = carrier;
-    const abort = (): void => void outermost.destroy(signal.reason);
-    const timer = setTimeout(() => outermost.destroy(new Error('connecting timed out')), DIAL_TIMEOUT_MS);
-    signal.addEventListener('abort', abort);
+    const carrier = await this.dialRaw(signal, onStep);
     try {
-      await once(carrier, this.#proxy?.protocol === 'https:' ? 'secureConnect' : 'connect');
-      onStep?.(true);
-      if (this.#proxy) {
-        await connectThrough(carrier, this.#proxy, this.url);
-        onStep?.(true);
-      }
-      this.#sockets.set(carrier, carrier.bytesRead);
       const name = this.#cluster.serverName ?? addressOf(this.url).host;
       const socket = connectTls({
         socket: carrier,
@@ -96,20 +84,36 @@ export class Dialer {
         session: trust.session,
         ALPNProtocols: protocols,
       });
-      outermost = socket.on('error', () => carrier.destroy());
+      socket.on('error', () => carrier.destroy());
       socket.on('session', (session) => {
         trust.session = session;
       });
-      await once(socket, 'secureConnect');
+      await opening(socket, signal, once(socket, 'secureConnect'));
       return socket;
     } catch (error) {
       trust.session = undefined;
       carrier.destroy();
+      throw error;
+    }
+  }
+
+  /** A TCP connection to the server, through the proxy if there is one. */
+  async dialRaw(signal: AbortSignal, onStep?: (connected: boolean) => void): Promise<Socket> {
+    signal.throwIfAborted();
+    const socket = this.#open().on('lookup', () => onStep?.(false));
+    try {
+      await opening(socket, signal, once(socket, this.#proxy?.protocol === 'https:' ? 'secureConnect' : 'connect'));
+      onStep?.(true);
+      if (this.#proxy) {
+        await opening(socket, signal, connectThrough(socket, this.#proxy, this.url));
+        onStep?.(true);
+      }
+      this.#sockets.set(socket, socket.bytesRead);
+      return socket;
+    } catch (error) {
+      socket.destroy();
       // Where a name has several addresses, the error that sums them up has no message.
       throw error instanceof AggregateError ? error.errors[0] : error;
-    } finally {
-      clearTimeout(timer);
-      signal.removeEventListener('abort', abort);
     }
   }
 
@@ -152,8 +156,23 @@ export class Dialer {
     if (ca === '') throw new Error("the cluster's CA is not known yet");
     if (!identity.trust || identity.trust.ca !== ca) {
       const { cert, key } = identity.credential;
-      identity.trust = { ca, context: createSecureContext({ ca, cert, key }) };
+      // As for kubectl, the CA may be an intermediate whose root is not given.
+      identity.trust = { ca, context: createSecureContext({ ca, cert, key, allowPartialTrustChain: true }) };
     }
     return identity.trust;
+  }
+}
+
+/** Waits for one step of opening a connection. The signal, or too long a wait, fails it by destroying the socket. */
+async function opening(socket: Socket, signal: AbortSignal, step: Promise<unknown>): Promise<void> {
+  const abort = (): void => void socket.destroy(signal.reason);
+  const timer = setTimeout(() => socket.destroy(new Error('connecting timed out')), DIAL_TIMEOUT_MS);
+  if (signal.aborted) abort();
+  signal.addEventListener('abort', abort);
+  try {
+    await step;
+  } finally {
+    clearTimeout(timer);
+    signal.removeEventListener('abort', abort);
   }
 }

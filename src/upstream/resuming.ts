@@ -30,10 +30,11 @@ const SERVER_TIMEOUT_MS = 30 * 60_000;
 /** Newer servers end the initial events of every watch with a bookmark. This is how long it is waited for. */
 const MARKER_MS = 100;
 
-export function resuming(link: Link): Stage {
+export function resuming(link: Link, nodeLink: Link): Stage {
   return (next) => {
     const versions = new Versions(next, link);
-    const watch: Handler = async (request) => new Watch(request, next, link, versions).start();
+    const watch: Handler = async (request) =>
+      new Watch(request, next, request.caller.kind === 'node' ? nodeLink : link, versions).start();
     return (request) => (request.verb === 'watch' ? watch(request) : next(request));
   };
 }

@@ -1,7 +1,8 @@
+import type { Socket } from 'node:net';
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
 import { type ApiRequest, type Headers, header } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
-import { UnreachableError } from '../kube/status.ts';
+import { StatusError, UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
 import { inflateResponse } from '../wire/framing.ts';
 import type { ApiServer } from './api-server.ts';
@@ -84,6 +85,24 @@ export class Sender {
         await this.#credentials.current();
       }
       return inflate && answer.headers['content-encoding'] === 'gzip' ? inflateResponse(answer) : answer;
+    }
+  }
+
+  /** Opens a bare TCP connection, trying each server that is up. */
+  async dialRaw(signal: AbortSignal): Promise<Socket> {
+    const link = this.#link;
+    let server: ApiServer | undefined;
+    for (let others = link.health.length - 1; ; others--) {
+      server = link.pick(false, server);
+      if (!server) throw link.offline;
+      try {
+        return await server.dialer.dialRaw(signal);
+      } catch (error) {
+        signal.throwIfAborted();
+        await this.#check(server, others > 0);
+        if (others === 0)
+          throw link.online ? new StatusError(502, 'BadGateway', (error as Error).message) : link.offline;
+      }
     }
   }
 

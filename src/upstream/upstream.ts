@@ -1,11 +1,15 @@
+import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { readBody } from '../kube/body.ts';
 import type { Cluster, CredentialSource } from '../kube/credentials.ts';
 import type { ApiRequest, Handler, Link, Stage } from '../kube/handler.ts';
+import { ownRequest } from '../kube/own-request.ts';
 import type { Log, Metric, Observable } from '../telemetry.ts';
 import { ApiServer } from './api-server.ts';
 import { Dialer, type Network } from './dialer.ts';
 import { ServerLink } from './link.ts';
 import { LINK_DEFAULTS, type LinkOptions } from './link-options.ts';
+import { NodeLink } from './node-link.ts';
 import { resuming } from './resuming.ts';
 import { Sender } from './send.ts';
 import { tunnel } from './tunnel.ts';
@@ -30,11 +34,16 @@ export interface UpstreamReport {
 
 export interface Upstream extends Observable<UpstreamReport> {
   readonly send: Handler;
+  /** Online while a server is up. */
   readonly link: Link;
+  /** Online while a server is up and the node's credentials are neither missing, expired nor refused. */
+  readonly nodeLink: Link;
   /** Keeps watches open across outages and changes of server. */
   readonly resuming: Stage;
   /** Serves a request for `protocol`, its Upgrade header, to the end. Resolves to the status; never rejects. */
   upgrade(request: ApiRequest, protocol: string, client: Duplex, head: Buffer): Promise<number>;
+  /** A TCP connection to a server that is up, for a caller that brings its own TLS. The signal ends only the attempt. */
+  dialRaw(signal: AbortSignal): Promise<Socket>;
   /** Finds out now whether the link is up, so that the first request need not. */
   start(): void;
   close(): void;
@@ -45,7 +54,14 @@ export function createUpstream(options: UpstreamOptions): Upstream {
   const { cluster, log } = options;
   const servers = cluster.servers.map((url) => new ApiServer(new Dialer(url, cluster, options)));
   const link = new ServerLink(servers, { ...LINK_DEFAULTS, ...options }, log);
-  const sender = new Sender(link, options.credentials);
+  const nodeLink = new NodeLink(link, options.credentials, isNodeRefused);
+  const sender = new Sender(link, nodeLink);
+
+  async function isNodeRefused(): Promise<boolean> {
+    const { status, body } = await sender.send(ownRequest('GET', '/version', { signal: new AbortController().signal }));
+    await readBody(body, 1 << 20);
+    return status === 401;
+  }
 
   function report(): UpstreamReport {
     const bytes = servers.map(({ dialer }) => dialer.bytes());
@@ -70,12 +86,20 @@ export function createUpstream(options: UpstreamOptions): Upstream {
   return {
     send: (request) => sender.send(request),
     link,
-    resuming: resuming(link),
+    nodeLink,
+    resuming: resuming(link, nodeLink),
+    dialRaw: (signal) => sender.dialRaw(signal),
     upgrade: (request, protocol, client, head) => tunnel(sender.send(request, protocol), client, head),
     report,
     metrics: () => metricsOf(report(), link.probes),
-    start: () => link.start(),
-    close: () => link.close(),
+    start(): void {
+      link.start();
+      void nodeLink.poll();
+    },
+    close(): void {
+      nodeLink.close();
+      link.close();
+    },
   };
 }
 

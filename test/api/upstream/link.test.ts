@@ -2,6 +2,8 @@ import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { type AddressInfo, connect as connectTcp, createServer as createTcpServer, type Socket } from 'node:net';
+import { text } from 'node:stream/consumers';
+import { connect as connectTls } from 'node:tls';
 import { expect, test } from '@jest/globals';
 import { UnreachableError } from '../../../src/kube/status.ts';
 import { configMap, createAuthority, eventually, sharedCluster, startRelay, times } from '../../support/index.ts';
@@ -244,4 +246,19 @@ test.concurrent('a server at an IPv6 address is reached, by its address or by a 
     'admin',
     'admin',
   ]);
+});
+
+test.concurrent('a raw connection reaches a server that is up, is counted, and is refused offline', async () => {
+  const closed = await startRelay(cluster.url);
+  closed.refuse();
+  const relay = closeLater(await startRelay(cluster.url));
+  const hub = connect([closed.url, relay.url], { lbMode: 'priority' });
+  const { signal } = new AbortController();
+  const socket = connectTls({ socket: await hub.dialRaw(signal), host: '127.0.0.1', ca: cluster.ca });
+  socket.write('GET /version HTTP/1.0\r\n\r\n');
+  expect(await text(socket)).toContain('gitVersion');
+  expect(hub.report().uplink.received).toBeGreaterThan(1000);
+  relay.refuse();
+  await expect(hub.dialRaw(signal)).rejects.toThrow(UnreachableError);
+  expect(hub.link.online).toBe(false);
 });
