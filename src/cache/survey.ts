@@ -1,5 +1,7 @@
 import type { Node, Pod } from 'kubernetes-types/core/v1.d.ts';
+import type { Handler } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
+import { StatusError } from '../kube/status.ts';
 import type { Survey } from '../kube/survey.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
@@ -14,7 +16,7 @@ import { podsWithTokens } from './writes/tokens.ts';
 
 const nodeFields = fields<Node>(['metadata.labels', 'metadata.annotations']);
 const podFields = fields<Pod>([
-  ...['namespace', 'name', 'labels', 'annotations', 'ownerReferences'].map((field) => `metadata.${field}`),
+  ...['namespace', 'name', 'uid', 'labels', 'annotations', 'ownerReferences'].map((field) => `metadata.${field}`),
   ...['hostNetwork', 'dnsPolicy', 'restartPolicy', 'serviceAccountName', 'tolerations'].map((field) => `spec.${field}`),
   ...['containers', 'initContainers'].flatMap((list) =>
     ['name', 'image', 'imagePullPolicy'].map((field) => `spec.${list}.${field}`),
@@ -22,6 +24,21 @@ const podFields = fields<Pod>([
   'spec.volumes.projected.sources.serviceAccountToken',
   'status.phase',
 ]);
+
+/** Of a running hub: as a rehearsal through its whole chain, so with today's filters and the encodings that they want. */
+export async function surveyChain(chain: Handler, store: Store, nodeName: string): Promise<Survey> {
+  const done = new AbortController();
+  const cached: Cached = async (request) => {
+    try {
+      const response = await chain({ ...request, signal: AbortSignal.any([done.signal]), rehearsal: true });
+      return response.status < 500 ? response : undefined;
+    } catch (error) {
+      if (error instanceof StatusError) return undefined;
+      throw error;
+    }
+  };
+  return surveyCache({ cached, store }, nodeName).finally(() => done.abort());
+}
 
 export async function surveyCache(
   { cached, store }: { cached: Cached; store: Store },

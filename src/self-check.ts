@@ -1,0 +1,53 @@
+import type { Store } from './cache/store/store.ts';
+import type { HubOptions, HubStatus } from './hub.ts';
+import type { Handler, Stage } from './kube/handler.ts';
+import { Questions } from './node/doctor/questions.ts';
+import { cutOffRehearsals, type Rehearsal, rehearse } from './node/doctor/rehearsal.ts';
+import { serveRehearsals } from './node/doctor/socket.ts';
+import type { Upstream } from './upstream/upstream.ts';
+
+/** The hub's part of `outpost doctor`: it remembers what clients ask, and rehearses an outage with that. */
+export class SelfCheck {
+  /** Goes at the top of the chain. */
+  readonly remembering: Stage;
+  /** Goes just above the upstream. */
+  readonly cuttingOff: Stage = cutOffRehearsals;
+  readonly #options: HubOptions;
+  readonly #store: Store;
+  readonly #questions: Questions;
+  #chain!: Handler;
+  #stop: (() => void) | undefined;
+
+  constructor(options: HubOptions, store: Store) {
+    this.#options = options;
+    this.#store = store;
+    this.#questions = new Questions(store.table('questions'));
+    this.remembering = (next): Handler => {
+      this.#chain = next;
+      return this.#questions.stage(next);
+    };
+  }
+
+  async start({ send, link }: Upstream, _status: () => HubStatus): Promise<void> {
+    const { rootDir, nodeName, annotateNode, log } = this.#options;
+    try {
+      this.#stop = await serveRehearsals(rootDir, () => this.#rehearse());
+    } catch (error) {
+      log.warn({ error }, 'cannot make the socket for doctor');
+    }
+    if (!annotateNode) return;
+    const { publishVerdict } = await import('./node/doctor/annotation.ts');
+    publishVerdict({ nodeName, send, link, log, survey: async () => (await this.#rehearse()).survey });
+  }
+
+  /** Before the store closes. */
+  close(): void {
+    this.#stop?.();
+    this.#questions.close();
+  }
+
+  async #rehearse(): Promise<Rehearsal> {
+    const { surveyChain } = await import('./cache/survey.ts');
+    return rehearse(this.#questions, this.#chain, await surveyChain(this.#chain, this.#store, this.#options.nodeName));
+  }
+}
