@@ -1,9 +1,11 @@
 import { once } from 'node:events';
-import { isIPv6, type Server } from 'node:net';
+import { type AddressInfo, isIPv6, type Server } from 'node:net';
 
 export function hostPort(host: string, port: number): string {
   return `${isIPv6(host) ? `[${host}]` : host}:${port}`;
 }
+
+const BACKLOG = 4096;
 
 export class ListenError extends Error {
   override readonly name = 'ListenError';
@@ -19,11 +21,27 @@ export class ListenError extends Error {
   }
 }
 
+/** The descriptors of the listening sockets that systemd has passed to this process; see sd_listen_fds(3). */
+export function passedSockets({ LISTEN_PID, LISTEN_FDS }: NodeJS.ProcessEnv): number[] {
+  return LISTEN_PID === String(process.pid) ? Array.from({ length: Number(LISTEN_FDS) }, (_, i) => 3 + i) : [];
+}
+
 /** `flag` names the setting, for the error. */
 export async function listen(server: Server, host: string, port: number, flag: string): Promise<void> {
   try {
-    await once(server.listen({ host, port, backlog: 4096 }), 'listening');
+    await once(server.listen({ host, port, backlog: BACKLOG }), 'listening');
   } catch (error) {
     throw new ListenError(hostPort(host, port), flag, error as Error);
   }
+}
+
+/** Resolves to where the passed socket listens, as `hostPort` spells it. */
+export async function adopt(server: Server, fd: number): Promise<string> {
+  try {
+    await once(server.listen({ fd }, BACKLOG), 'listening');
+  } catch (error) {
+    throw new ListenError(`descriptor ${fd}`, 'LISTEN_FDS', error as Error);
+  }
+  const { address = 'no TCP address', port = 0 } = (server.address() ?? {}) as Partial<AddressInfo>;
+  return hostPort(address, port);
 }

@@ -16,7 +16,7 @@ import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './chan
 import { type Connection, Connections, PLAIN_PORT } from './connections.ts';
 import { Exchange, type Front, type Tunnel } from './exchange.ts';
 import { LIMITS, Quota } from './limits.ts';
-import { type ListenError, listen } from './listen.ts';
+import { adopt, hostPort, type ListenError, listen, passedSockets } from './listen.ts';
 import { gauge, type Histogram } from './metrics.ts';
 import { Peers } from './peer/peers.ts';
 import { Stalls } from './stalls.ts';
@@ -24,6 +24,7 @@ import { Traffic, type TrafficReport } from './traffic.ts';
 import { Turns } from './turns.ts';
 
 const DRAIN_MS = 2500;
+const SOCKET_OPTIONS = { noDelay: true, keepAlive: true, keepAliveInitialDelay: 60_000 };
 /** No client is asked for a certificate, and loading the system's roots would slow the start. */
 const NO_ROOTS = { ca: [] };
 
@@ -77,11 +78,14 @@ export class Listeners {
 
   async listen(): Promise<void> {
     const { proxyPort, proxySecurePort, secureAddresses } = this.#options;
-    const plain = (host: string): Promise<void> => this.#listen(host, proxyPort, '--proxy-port', this.#acceptPlain);
+    const held = await this.#adoptPlain();
+    const plain = async (host: string): Promise<void> => {
+      if (!held.has(hostPort(host, proxyPort))) await this.#listen(host, proxyPort, '--proxy-port', this.#acceptPlain);
+    };
     await plain('127.0.0.1');
     await plain('::1').catch((error: ListenError) => {
-      // Many nodes have IPv6 switched off.
-      if (error.code !== 'EADDRNOTAVAIL' && error.code !== 'EAFNOSUPPORT') throw error;
+      // Many nodes have IPv6 switched off. And where systemd holds kubelet's address, a squatter here must not stop us.
+      if (error.code !== 'EADDRNOTAVAIL' && error.code !== 'EAFNOSUPPORT' && held.size === 0) throw error;
     });
     for (const host of secureAddresses)
       await this.#listen(host, proxySecurePort, '--proxy-secure-port', this.#acceptTls);
@@ -118,9 +122,32 @@ export class Listeners {
     ];
   }
 
+  /** systemd holds the plain port from early boot and across restarts, so that nobody else can take it. */
+  async #adoptPlain(): Promise<Set<string>> {
+    const { proxyPort, log } = this.#options;
+    const wanted = ['127.0.0.1', '::1'].map((host) => hostPort(host, proxyPort));
+    const held = new Set<string>();
+    for (const fd of passedSockets(process.env)) {
+      const server = createServer(SOCKET_OPTIONS, this.#acceptPlain);
+      const address = await adopt(server, fd);
+      if (wanted.includes(address)) {
+        held.add(address);
+        this.#keep(server, proxyPort);
+      } else {
+        server.close();
+        log.warn({ address, proxyPort }, 'ignoring a socket from systemd that is not --proxy-port on loopback');
+      }
+    }
+    return held;
+  }
+
   async #listen(host: string, port: number, flag: string, accept: (socket: Socket) => void): Promise<void> {
-    const server = createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 60_000 }, accept);
+    const server = createServer(SOCKET_OPTIONS, accept);
     await listen(server, host, port, flag);
+    this.#keep(server, port);
+  }
+
+  #keep(server: Server, port: number): void {
     server.on('error', (error) => this.#options.log.error({ port, error }, 'cannot accept a connection'));
     this.#servers.push(server);
   }

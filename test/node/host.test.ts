@@ -26,6 +26,12 @@ async function startMachine() {
   const kubeconfig = writeKubeconfig({ url: 'https://127.0.0.1:1', ca: ca.cert, ...node });
   const root = tempDir('hub');
   const sh = (script: string) => run(['sh', '-ec', script], { enter });
+  const spawnHub = (flags: Flags, launcher: string[] = []) => {
+    const command = [...launcher, ...outpostCommand, ...toArguments({ kubeconfig, 'root-dir': root, ...flags })];
+    const hub = new Daemon(command, { enter });
+    started.push(hub.start());
+    return hub;
+  };
   return {
     root,
     sh,
@@ -36,11 +42,9 @@ async function startMachine() {
       sh(
         `curl -sS --noproxy '*' -o /dev/null -w '%{http_code}' --cacert ${root}/pki/ca.crt 'https://${host}:10268/api'`,
       ),
+    spawnHub,
     async startHub(flags: Flags = {}) {
-      const hub = new Daemon([...outpostCommand, ...toArguments({ kubeconfig, 'root-dir': root, ...flags })], {
-        enter,
-      });
-      started.push(hub.start());
+      const hub = spawnHub(flags);
       await hub.until(() => hub.logs().includes('the hub is ready'));
       return hub;
     },
@@ -108,15 +112,37 @@ test("the command line that Yurthub's installer writes starts the hub, with the 
   expect(await credentials()).toEqual(inherited);
 });
 
-test("curl is the node as root, but not as another user or in a container's pid namespace", async () => {
+test("only kubelet is the node, and not as another user or in a container's pid namespace", async () => {
   const { sh, startHub } = await startMachine();
   const hub = await startHub({ v: 4 });
-  const callers = { root: '', user: 'setpriv --reuid=54321', container: 'unshare --pid --fork' };
-  for (const [name, as] of Object.entries(callers))
-    await sh(`${as} curl -qsS --noproxy '*' http://127.0.0.1:10261/${name}`);
+  await sh('mount -t tmpfs none /mnt; cp "$(command -v curl)" /mnt/kubelet');
+  const callers = {
+    kubelet: '/mnt/kubelet',
+    curl: 'curl',
+    user: 'setpriv --reuid=54321 /mnt/kubelet',
+    container: 'unshare --pid --fork /mnt/kubelet',
+  };
+  for (const [name, as] of Object.entries(callers)) await sh(`${as} -qsS --noproxy '*' http://127.0.0.1:10261/${name}`);
   await hub.until(() => hub.logs().includes('/container'));
   const seen = [...hub.logs().matchAll(/"path":"\/(\w+)".*"caller":"(\w+)"/g)].map((match) => match.slice(1));
-  expect(Object.fromEntries(seen)).toEqual({ root: 'node', user: 'anonymous', container: 'anonymous' });
+  expect(Object.fromEntries(seen)).toEqual({
+    kubelet: 'node',
+    curl: 'anonymous',
+    user: 'anonymous',
+    container: 'anonymous',
+  });
+});
+
+test('the hub answers the connection that waited on a socket from systemd, and ignores one off loopback', async () => {
+  const { sh, spawnHub } = await startMachine();
+  const systemd = ['systemd-socket-activate', '--listen=0.0.0.0:9000', '--listen=127.0.0.1:10261'];
+  const hub = spawnHub({ v: 4, 'trusted-executables': 'curl' }, systemd);
+  await hub.until(() => hub.logs().includes('Listening on 127.0.0.1:10261'));
+  expect(await sh("curl -sS --noproxy '*' http://127.0.0.1:10261/api")).toContain('ServiceUnavailable');
+  await hub.until(() => hub.logs().includes('"caller":"node"'));
+  expect(hub.logs()).toMatch(/0.0.0.0:9000.*ignoring a socket|ignoring a socket.*0.0.0.0:9000/);
+  expect(await sh("curl -sS --noproxy '*' 'http://[::1]:10261/api'")).toContain('ServiceUnavailable');
+  await expect(sh("curl -sS --noproxy '*' http://127.0.0.1:9000/api")).rejects.toThrow('connect');
 });
 
 test('on a full disk the hub starts and says so, and on a read-only one it keeps the CA that it has', async () => {

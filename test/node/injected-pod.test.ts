@@ -20,7 +20,7 @@ const namespace = 'default';
 const configMaps = `/api/v1/namespaces/${namespace}/configmaps`;
 const secretPath = `/api/v1/namespaces/${namespace}/secrets/card-key`;
 const mounted = '/var/run/secrets/kubernetes.io/serviceaccount';
-const flags = { 'cache-agents': 'kubectl,curl' };
+const flags = { 'cache-agents': 'kubectl,curl', 'trusted-executables': 'kubelet,curl' };
 
 let rig: Rig;
 let hub: Daemon;
@@ -93,7 +93,7 @@ describe('with the link up', () => {
     await expect(rig.inPod(till, clients.kubectl(secretPath))).rejects.toThrow('Forbidden');
   });
 
-  test('root on the node may act as the node, but the same curl as root in a hostNetwork pod may not', async () => {
+  test('a trusted curl on the node may act as the node, but the same curl as root in a hostNetwork pod may not', async () => {
     for (const path of nodeOnly()) {
       expect(await rig.sh(statusAsKubelet(path))).toBe('200');
       expect(await rig.inPod(hostPod, statusAsKubelet(path))).toBe('403');

@@ -9,7 +9,7 @@ let asNode: string;
 
 beforeAll(async () => {
   rig = await startRig();
-  await rig.startHub();
+  await rig.startHub({ 'trusted-executables': 'kubelet,kubectl' });
   await rig.startKubelet();
   const script =
     'mkdir /tmp/www; echo forwarded > /tmp/www/index.html; busybox httpd -p 8080 -h /tmp/www; echo started; while read -r line; do echo "heard $line"; done';

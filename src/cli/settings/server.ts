@@ -25,7 +25,7 @@ export const serverSettings = {
   bindProxyAddress: address("The hub's address for pods when the interface is off.", '127.0.0.1'),
   trustedExecutables: list(
     "Programs, by file name or full path, that act as the node on the plain port when root or the hub's user runs them outside any pod.",
-    'kubelet,kubectl,curl',
+    'kubelet',
   ),
   servingCert: choice('local', 'cluster')(
     "Who signs the certificate that pods see: the hub's own CA, or the cluster, by CSR.",
