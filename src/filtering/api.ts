@@ -20,6 +20,8 @@ export interface Hub extends Address {
   readonly apiServer?: Address;
   /** PEM of the hub's own CA. */
   readonly localCa?: string;
+  /** `masterservice` is on, so pods' environment names the hub. */
+  readonly redirectsPods?: boolean;
   /** `--host-network-service-addr` */
   readonly hostNetworkService?: Address;
   /** `--enable-pool-service-topology` */
@@ -60,6 +62,15 @@ export interface Inputs {
   readonly localPods: ReadonlyMap<string, LocalPod>;
   /** The hub now serves a certificate that the cluster signed. While that is pending or expired, it serves its own. */
   readonly clusterSigned: boolean;
+  /** Absent until the hub can take the traffic of the `kubernetes` Service. */
+  readonly forwarding?: Forwarding | undefined;
+}
+
+export interface Forwarding {
+  /** Where the hub takes that traffic, on `hub.host`. */
+  readonly port: number;
+  /** PEM of the CA that vouches for the hub under the Service's ClusterIP and names too. */
+  readonly ca: string;
 }
 
 export type InputName = keyof Inputs;
