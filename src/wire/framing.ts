@@ -9,14 +9,14 @@ import { MAX_HELD_BYTES, malformed } from './malformed.ts';
 import { WatchBody } from './watch.ts';
 import { splitWatch } from './watch-splitter.ts';
 
-/** Undefined unless the response is a 200 in JSON or protobuf. Reading a malformed body throws a 502. */
+/** Undefined unless the response is a 200 in JSON or protobuf. */
 export function frameList(response: ApiResponse): (ApiResponse & { body: ListBody }) | undefined {
   if (response.body instanceof ListBody) return response as ApiResponse & { body: ListBody };
   const encoding = framedEncoding(response);
   return encoding && withBody(response, ListBody.split(encoding, inflated(response)));
 }
 
-/** Undefined unless the response is a 200 in JSON or protobuf. Reading a malformed body throws a 502. */
+/** Undefined unless the response is a 200 in JSON or protobuf. */
 export function frameWatch(response: ApiResponse): (ApiResponse & { body: WatchBody }) | undefined {
   if (response.body instanceof WatchBody) return response as ApiResponse & { body: WatchBody };
   const encoding = framedEncoding(response);

@@ -22,6 +22,8 @@ export interface ListSplitter {
   push(chunk: Buffer): RawObject[];
   /** Undefined for a Table, which is whole but has no items. */
   end(): ListHead | undefined;
+  /** It has reached the first item, or the rows of a Table. */
+  readonly begun: boolean;
   /** Writes the same list, in the same layout, around other items. */
   readonly writer: ListWriter;
 }

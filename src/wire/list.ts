@@ -1,4 +1,5 @@
 import type { Body } from '../kube/body.ts';
+import { join } from './carry.ts';
 import type { Encoding } from './encoding.ts';
 import { JsonListSplitter, jsonListWriter } from './json/list.ts';
 import type { ListHead, ListWriter } from './list-format.ts';
@@ -12,21 +13,27 @@ export interface ListObserver {
   items(batch: RawObject[]): void;
   /** Only for a whole, well-formed list, and before the body ends. */
   end(head: ListHead): void;
-  /** In every other case once reading began. */
+  /** In every other case once reading began, even where the body goes on to its end. */
   abandoned?(): void;
 }
 
 interface Source {
-  /** `chunk` is the bytes as they came, where they came as bytes. */
-  readonly batches: AsyncIterable<Batch> | Iterable<Batch>;
-  end(): ListHead | undefined;
+  batches(lenient: Leniency): AsyncIterable<Batch> | Iterable<Batch>;
+  /** Once the batches are read. */
+  head(): ListHead | undefined;
   readonly writer: ListWriter;
 }
 
 interface Batch {
   readonly items: RawObject[];
+  /** The bytes as they came, where they came as bytes. */
   readonly chunk?: Buffer;
+  /** `chunk` is no part of a list, and must pass as it is. */
+  readonly unreadable?: true;
 }
+
+/** Up to where a fault lets the bytes pass as they are. Past that point it throws a 502. */
+type Leniency = 'never' | 'before the first item' | 'always';
 
 type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
 
@@ -34,7 +41,8 @@ const BATCH_BYTES = 256 << 10;
 
 /**
  * A list that is split into items once, however many stages look at it, and only as fast as it is read.
- * It is read once, as bytes or with `read`. Where no stage changes it, the bytes are the server's.
+ * It is read once, as bytes or with `read`. Where no stage changes it, the bytes are the server's, even where
+ * they turn out not to be a list. A rewrite lets those pass only if no item came first: half a list is never filtered.
  */
 export class ListBody implements AsyncIterable<Buffer> {
   readonly encoding: Encoding;
@@ -50,20 +58,37 @@ export class ListBody implements AsyncIterable<Buffer> {
   /** Byte for byte what the server would send. */
   static of(encoding: Encoding, head: ListHead, items: Iterable<RawObject>): ListBody {
     const writer = encoding === 'json' ? jsonListWriter(head) : protobufListWriter(head);
-    return new ListBody(encoding, { batches: inBatches(items), end: (): ListHead => head, writer });
+    const batches = (): Iterable<Batch> => inBatches(items);
+    return new ListBody(encoding, { batches, head: (): ListHead => head, writer });
   }
 
   /** From a list's bytes. A Table passes as it is, with no items and no end. */
   static split(encoding: Encoding, body: Body): ListBody {
     const splitter = encoding === 'json' ? new JsonListSplitter() : new ProtobufListSplitter();
-    async function* batches(): AsyncGenerator<Batch> {
-      for await (const chunk of Buffer.isBuffer(body) ? [body] : body) yield { items: splitter.push(chunk), chunk };
+    let head: ListHead | undefined;
+    async function* batches(lenient: Leniency): AsyncGenerator<Batch> {
+      // A rewrite has sent nothing before the first item, so the bytes up to there can still be passed on.
+      let unsent: Buffer[] | undefined = lenient === 'before the first item' ? [] : undefined;
+      let readable = true;
+      const attempt = <T>(split: () => T): T | undefined => {
+        try {
+          return readable ? split() : undefined;
+        } catch (error) {
+          if (lenient !== 'always' && (!unsent || splitter.begun)) throw error;
+          readable = false;
+          return undefined;
+        }
+      };
+      for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
+        const items = attempt(() => splitter.push(chunk));
+        if (items && splitter.begun) unsent = undefined;
+        if (items) unsent?.push(chunk);
+        yield items ? { items, chunk } : unreadable([...(unsent?.splice(0) ?? []), chunk]);
+      }
+      head = attempt(() => splitter.end());
+      if (!readable) yield unreadable(unsent ?? []);
     }
-    return new ListBody(encoding, {
-      batches: batches(),
-      end: (): ListHead | undefined => splitter.end(),
-      writer: splitter.writer,
-    });
+    return new ListBody(encoding, { batches, head: (): typeof head => head, writer: splitter.writer });
   }
 
   /** The observer sees the items as the steps so far leave them. */
@@ -96,19 +121,25 @@ export class ListBody implements AsyncIterable<Buffer> {
     const rewritten = waiting.length < this.#steps.length;
     let verbatim = false;
     try {
-      for await (const { items, chunk } of batches) {
+      const lenient = serialise ? (rewritten ? 'before the first item' : 'always') : 'never';
+      for await (const { items, chunk, unreadable } of batches(lenient)) {
+        if (unreadable) for (const observer of waiting.splice(0)) observer.abandoned?.();
         const result = this.#steps.reduce(applyStep, items);
-        verbatim = chunk !== undefined && !rewritten;
+        verbatim = unreadable ?? (chunk !== undefined && !rewritten);
         const bytes = serialise && (verbatim ? chunk : writer.write(result));
         if (bytes && bytes.length > 0) yield bytes;
       }
-      const head = this.#source.end();
+      const head = this.#source.head();
       while (head && waiting.length > 0) waiting.shift()?.end(head);
     } finally {
       for (const observer of waiting) observer.abandoned?.();
     }
     if (serialise && !verbatim) for (const bytes of writer.finish()) if (bytes.length > 0) yield bytes;
   }
+}
+
+function unreadable(chunks: Buffer[]): Batch {
+  return { items: [], chunk: join(chunks), unreadable: true };
 }
 
 function applyStep(items: RawObject[], step: Step): RawObject[] {

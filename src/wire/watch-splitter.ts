@@ -1,5 +1,6 @@
 import type { Body } from '../kube/body.ts';
-import { Carry, type Unfinished } from './carry.ts';
+import { type Status, StatusError } from '../kube/status.ts';
+import { Carry, join, type Unfinished } from './carry.ts';
 import type { Encoding } from './encoding.ts';
 import { JsonCursor, OPEN_OBJECT } from './json/cursor.ts';
 import { JsonScanner } from './json/scanner.ts';
@@ -7,30 +8,42 @@ import { checkSize, malformed } from './malformed.ts';
 import { FieldCursor } from './protobuf/cursor.ts';
 import { openEnvelope } from './protobuf/envelope.ts';
 import { RawObject } from './raw-object.ts';
-import { EVENT_TYPES, WatchEvent } from './watch.ts';
+import { EVENT_TYPES, UnreadableEvent, WatchEvent } from './watch.ts';
 
 interface Splitter {
   push(chunk: Buffer, events: WatchEvent[]): void;
   readonly midEvent: boolean;
+  /** How many of the stream's bytes went into the events so far. */
+  readonly taken: number;
 }
 
-/** Each event comes with the chunk that completes it. Those before a fault still come, and then a 502 is thrown. */
+/** Each event comes with the chunk that completes it. From a fault on, the bytes come as `UnreadableEvent`s. */
 export async function* splitWatch(encoding: Encoding, body: Body): AsyncGenerator<WatchEvent[]> {
   const splitter: Splitter = encoding === 'json' ? new JsonSplitter() : new ProtobufSplitter();
+  let received = 0;
+  /** What has come since the end of the last event. */
+  let rest: Buffer[] = [];
+  let fault: Status | undefined;
   for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
     const events: WatchEvent[] = [];
+    received += chunk.length;
     try {
-      splitter.push(chunk, events);
+      if (!fault) splitter.push(chunk, events);
     } catch (error) {
-      if (events.length > 0) yield events;
-      throw error;
+      if (!(error instanceof StatusError)) throw error;
+      fault = error.status;
     }
+    if (events.length === 0) rest.push(chunk);
+    else rest = received === splitter.taken ? [] : [chunk.subarray(splitter.taken - received)];
+    if (fault) events.push(new UnreadableEvent(encoding, fault, join(rest.splice(0))));
     if (events.length > 0) yield events;
   }
-  if (splitter.midEvent) throw malformed('it ends in the middle of an event');
+  if (fault || !splitter.midEvent) return;
+  yield [new UnreadableEvent(encoding, malformed('it ends in the middle of an event').status, join(rest))];
 }
 
 class JsonSplitter implements Splitter {
+  taken = 0;
   readonly #scanner = new JsonScanner();
   readonly #carry = new Carry();
   /** Where the event's last nested value starts and ends, counted from the end of the event before. */
@@ -51,7 +64,9 @@ class JsonSplitter implements Splitter {
       else {
         const ended = chunk[at] === 0x0a;
         if (ended) at++;
-        events.push(this.#event(this.#carry.take(chunk.subarray(taken, at)), ended));
+        const frame = this.#carry.take(chunk.subarray(taken, at));
+        events.push(this.#event(frame, ended));
+        this.taken += frame.length;
         taken = at;
       }
     }
@@ -75,6 +90,7 @@ class JsonSplitter implements Splitter {
 const LENGTH_BYTES = 4;
 
 class ProtobufSplitter implements Splitter {
+  taken = 0;
   readonly #carry = new Carry();
 
   get midEvent(): boolean {
@@ -91,6 +107,7 @@ class ProtobufSplitter implements Splitter {
       if (at + size > bytes.length) return { start: at, size };
       checkSize('an object', size);
       events.push(protobufEvent(bytes.subarray(at, at + size)));
+      this.taken += size;
       at += size;
     }
     return undefined;

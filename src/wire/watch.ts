@@ -36,6 +36,16 @@ export class WatchEvent {
   }
 }
 
+/**
+ * Bytes of a watch that are not events. Once one has come, only more of them follow. To a reader of events each is an
+ * ERROR with a 502; on the wire it is the server's bytes.
+ */
+export class UnreadableEvent extends WatchEvent {
+  constructor(encoding: Encoding, why: Status, bytes: Buffer) {
+    super('ERROR', errorEvent(encoding, why).object, bytes);
+  }
+}
+
 /** A watch as events, a batch for each network chunk. It is read once, as events or as bytes. */
 export class WatchBody implements AsyncIterable<Buffer> {
   readonly encoding: Encoding;

@@ -38,6 +38,10 @@ export class JsonListSplitter implements ListSplitter {
     finish: () => (this.#table ? [] : this.#items.finish()),
   };
 
+  get begun(): boolean {
+    return this.#count > 0 || this.#place === 'table';
+  }
+
   push(chunk: Buffer): RawObject[] {
     const items: RawObject[] = [];
     const scanner = this.#scanner;

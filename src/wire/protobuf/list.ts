@@ -39,6 +39,10 @@ export class ProtobufListSplitter implements ListSplitter {
   #itemMessage: Message = {};
   #metadata: Plain | undefined;
 
+  get begun(): boolean {
+    return this.#left >= 0;
+  }
+
   push(chunk: Buffer): RawObject[] {
     const items: RawObject[] = [];
     this.#carry.resume(chunk, (bytes, from) => this.#split(bytes, from, items));

@@ -9,7 +9,7 @@ import { bufferResponse, frameList, frameWatch } from '../../../src/wire/framing
 import { MAX_DEPTH } from '../../../src/wire/json/scanner.ts';
 import { ListBody } from '../../../src/wire/list.ts';
 import { type RawObject, readObject } from '../../../src/wire/raw-object.ts';
-import { WatchEvent } from '../../../src/wire/watch.ts';
+import { readStatus, UnreadableEvent, WatchEvent } from '../../../src/wire/watch.ts';
 import { splitWatch } from '../../../src/wire/watch-splitter.ts';
 import { all, badGateway, bytesOf, chunked, chunkSizes, damaged, encodings, podList, runs, smallPod } from './cases.ts';
 
@@ -67,7 +67,9 @@ describe.each(encodings)('damaged %s is refused or usable, the same in any chunk
   test('as a watch', () => {
     const { frame } = new WatchEvent('ADDED', smallPod(encoding, 'a'));
     return sameInAnyChunks(Buffer.concat([frame, frame]), async (body) =>
-      (await all(splitWatch(encoding, body))).map((event) => event.object),
+      (await all(splitWatch(encoding, body))).flatMap((event) =>
+        event instanceof UnreadableEvent ? [] : event.object,
+      ),
     );
   });
 
@@ -99,9 +101,10 @@ describe('gzip', () => {
   ])('that inflates to %s without end is refused', async (_, encoding, start, filler) => {
     const source = endless(start, filler);
     await expect(frameList(response(encoding, source))!.body.read(() => {})).rejects.toMatchObject(badGateway);
-    await expect(bytesOf(frameWatch(response(encoding, endless(start, filler)))!.body)).rejects.toMatchObject(
-      badGateway,
-    );
+    for await (const [event] of frameWatch(response(encoding, endless(start, filler)))!.body.events) {
+      expect(readStatus(event.object).code).toBe(502);
+      break;
+    }
     await expect(bufferResponse(response(encoding, endless(start, filler)), 1 << 20)).rejects.toMatchObject(badGateway);
   });
 

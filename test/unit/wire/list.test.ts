@@ -109,10 +109,19 @@ test.each([
     '{"kind":"PodList","apiVersion":"v1","metadata":{"resourceVersion":1},"items":[]}',
   ],
   ['an error after the list', '{"kind":"PodList","apiVersion":"v1","items":[]}{"kind":"Status"}'],
-])('%s is refused as a list', async (_, text) => {
-  const { seen, observed } = recorded(ListBody.split('json', Buffer.from(text)));
-  await expect(bytesOf(observed)).rejects.toMatchObject(badGateway);
-  expect(seen.calls).toEqual(['abandoned']);
+])('%s is no list to its readers and observers, and passes as it is', async (_, text) => {
+  for (const size of [1, 7, 1000]) {
+    const split = () => ListBody.split('json', chunked(Buffer.from(text), [size]));
+    const { seen, observed } = recorded(split());
+    expect(`${await bytesOf(observed)}`).toBe(text);
+    expect(seen.calls).toEqual(['abandoned']);
+    await expect(split().read(() => {})).rejects.toMatchObject(badGateway);
+
+    const rewritten = bytesOf(split().rewrite(() => undefined));
+    if (text.includes('"items":[{') && !text.includes('"items":[],')) {
+      await expect(rewritten).rejects.toMatchObject(badGateway);
+    } else expect(`${await rewritten}`).toBe(text);
+  }
 });
 
 describe.each(encodings)('a list in %s', (encoding) => {
@@ -121,7 +130,25 @@ describe.each(encodings)('a list in %s', (encoding) => {
     // Only a newline, or the envelope's two empty fields, follow the list.
     for (let length = 0; length < bytes.length - (encoding === 'json' ? 1 : 4); length++) {
       const { seen, observed } = recorded(ListBody.split(encoding, chunked(bytes.subarray(0, length), [7])));
-      await expect(bytesOf(observed.rewrite((item) => item))).rejects.toMatchObject(badGateway);
+      expect(await bytesOf(observed)).toEqual(bytes.subarray(0, length));
+      expect(seen.calls).toEqual(['abandoned']);
+    }
+  });
+
+  test('that is cut short among its items is never rewritten into a whole one', async () => {
+    const body = ListBody.split(encoding, (await podList(encoding)).subarray(0, -20));
+    await expect(bytesOf(body.rewrite((item) => item))).rejects.toMatchObject(badGateway);
+  });
+
+  test('whose transfer breaks is broken, readable or not', async () => {
+    const reset = new Error('reset');
+    for (const start of [(await podList(encoding)).subarray(0, 90), Buffer.from('no list')]) {
+      const source = (async function* () {
+        yield start;
+        throw reset;
+      })();
+      const { seen, observed } = recorded(ListBody.split(encoding, source));
+      await expect(bytesOf(observed)).rejects.toBe(reset);
       expect(seen.calls).toEqual(['abandoned']);
     }
   });

@@ -5,11 +5,18 @@ import fc from 'fast-check';
 import { failure } from '../../../src/kube/status.ts';
 import { contentTypeOf } from '../../../src/wire/encoding.ts';
 import { frameWatch } from '../../../src/wire/framing.ts';
-import { bookmark, endsInitialEvents, errorEvent, readStatus, WatchBody, WatchEvent } from '../../../src/wire/watch.ts';
+import {
+  bookmark,
+  endsInitialEvents,
+  errorEvent,
+  readStatus,
+  UnreadableEvent,
+  WatchBody,
+  WatchEvent,
+} from '../../../src/wire/watch.ts';
 import { splitWatch } from '../../../src/wire/watch-splitter.ts';
 import {
   all,
-  badGateway,
   bytesOf,
   chunked,
   chunkSizes,
@@ -63,17 +70,26 @@ describe.each(encodings)('a watch in %s', (encoding) => {
     expect(readStatus(found[3].object)).toEqual(expired);
   });
 
-  test('that ends inside an event throws', async () => {
+  test('that ends inside an event is an error to its readers, and passes as it is', async () => {
     for (let length = 1; length < events[1].frame.length - 1; length++) {
-      await expect(all(splitWatch(encoding, events[1].frame.subarray(0, length)))).rejects.toMatchObject(badGateway);
+      const part = events[1].frame.subarray(0, length);
+      const [event, ...more] = await all(splitWatch(encoding, part));
+      expect([event.type, readStatus(event.object).code, event.frame, more]).toEqual(['ERROR', 502, part, []]);
     }
   });
 
-  test('gives the events before a fault', async () => {
-    const batches = splitWatch(encoding, Buffer.concat([bytes, Buffer.from('\0\0\0\x01x')]));
-    expect((await batches.next()).value).toHaveLength(events.length);
-    await expect(batches.next()).rejects.toMatchObject(badGateway);
-  });
+  test('gives the events before a fault, and then the bytes as they are', () =>
+    fc.assert(
+      fc.asyncProperty(chunkSizes, async (sizes) => {
+        const rest = Buffer.concat([Buffer.from(encoding === 'json' ? '{"rows":[]}' : '\0\0\0\x01x'), bytes]);
+        const found = await all(splitWatch(encoding, chunked(Buffer.concat([bytes, rest]), sizes)));
+        expect(found.findIndex((event) => event instanceof UnreadableEvent)).toBe(events.length);
+        const passed = Buffer.concat(found.slice(events.length).map((event) => event.frame));
+        // The line end of the last event can come in a later chunk than the event.
+        expect(passed.toString('latin1').replace(/^\n/, '')).toBe(rest.toString('latin1'));
+      }),
+      runs(100),
+    ));
 
   test('in gzip gives each event as it is flushed, and then the failure of its link', async () => {
     const [link, gzip] = [new PassThrough(), createGzip()];
