@@ -49,41 +49,52 @@ afterAll(async () => {
   server.close();
 });
 
-test.each([json, protobuf])(
-  'a malformed or truncated body in %s fails its response and leaves the view as it was',
-  async (type) => {
-    const kubelet = hub.client({ accept: type });
-    const good = new Map<string, Buffer>();
-    for (const path of [maps, `${maps}/map-0`]) {
-      const { body } = await cluster.admin.request(path, { accept: type });
-      good.set(path, body);
-      reply = { type, body };
-      expect((await kubelet.request(path)).body).toEqual(body);
+test.each([json, protobuf])('a malformed or truncated body in %s leaves the view as it was', async (type) => {
+  const kubelet = hub.client({ accept: type });
+  const good = new Map<string, Buffer>();
+  for (const path of [maps, `${maps}/map-0`]) {
+    const { body } = await cluster.admin.request(path, { accept: type });
+    good.set(path, body);
+    reply = { type, body };
+    expect((await kubelet.request(path)).body).toEqual(body);
 
-      const changed = Buffer.from(body.toString('latin1').replaceAll('value', 'wrong'), 'latin1');
-      const half = changed.subarray(0, changed.length >> 1);
-      const damaged = [
-        { body: half },
-        { body: half, broken: true },
-        { body: changed.subarray(0, -3) },
-        { body: Buffer.from('<html>Sign in to the hotspot</html>') },
-        { body: gzipSync(changed).subarray(0, -6), gzip: true },
-      ];
-      for (const [index, damage] of damaged.entries()) {
-        reply = { type, ...damage };
-        const outcome = await kubelet.request(path).then(
-          (answer) => (answer.status >= 500 || answer.headers['cache-status'] ? 'failed' : answer.text),
-          () => 'failed',
-        );
-        expect([path, index, outcome]).toEqual([path, index, 'failed']);
-        await restoreLink(hub);
-      }
+    const changed = Buffer.from(body.toString('latin1').replaceAll('value', 'wrong'), 'latin1');
+    const half = changed.subarray(0, changed.length >> 1);
+    const damaged = [
+      { body: half },
+      { body: half, broken: true },
+      { body: changed.subarray(0, -3) },
+      { body: Buffer.from('<html>Sign in to the hotspot</html>') },
+      { body: gzipSync(changed).subarray(0, -6), gzip: true },
+    ];
+    for (const [index, damage] of damaged.entries()) {
+      reply = { type, ...damage };
+      const outcome = await kubelet.request(path).then(
+        (answer) => (answer.status >= 500 || answer.headers['cache-status'] ? 'failed' : answer.body),
+        () => 'failed',
+      );
+      // A filter rewrites kubelet's ConfigMaps, so only what has no items can pass.
+      const passes = path === maps && damage.body.includes('<html>');
+      expect([path, index, outcome]).toEqual([path, index, passes ? damage.body : 'failed']);
+      await restoreLink(hub);
     }
-    await cutLink(hub);
-    for (const [path, body] of good) expect((await kubelet.request(path)).body).toEqual(body);
-    await restoreLink(hub);
-  },
-);
+  }
+  await cutLink(hub);
+  for (const [path, body] of good) expect((await kubelet.request(path)).body).toEqual(body);
+  await restoreLink(hub);
+});
+
+test('a list or watch that stops being one passes as it is, where no filter rewrites it', async () => {
+  const coredns = hub.client({ agent: 'coredns' });
+  reply = { type: json, body: Buffer.from('{"kind":"Rows","items":[{},1]}') };
+  expect((await coredns.request(maps)).body).toEqual(reply.body);
+
+  const object = { kind: 'ConfigMap', apiVersion: 'v1', metadata: { name: 'a', resourceVersion: '9' } };
+  const event = `${JSON.stringify({ type: 'ADDED', object })}\n`;
+  reply = { type: json, body: Buffer.from(`${event}${'{"rows":[]}\n'.repeat(20_000)}${event}`) };
+  const { body } = await coredns.request(`${maps}?watch=true&allowWatchBookmarks=true&resourceVersion=8`);
+  expect(body.equals(reply.body)).toBe(true);
+});
 
 test("a server's 500 falls back on the cache, and a 429 does not", async () => {
   const kubelet = hub.client();
