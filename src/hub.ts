@@ -15,6 +15,7 @@ import type { KeyPair } from './node/pki/key-pair.ts';
 import { openLocalCa } from './node/pki/local-ca.ts';
 import { ServingCertificate, type ServingReport } from './node/pki/serving.ts';
 import { claimRootDir } from './node/root-dir.ts';
+import { SelfCheck } from './self-check.ts';
 import { serveAdmin } from './server/admin.ts';
 import { hostPort } from './server/listen.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
@@ -64,6 +65,7 @@ type Parts = {
   readonly filtering: Filtering;
   readonly cache: Cache | undefined;
   readonly store: Store;
+  readonly selfCheck: SelfCheck | undefined;
   readonly listeners: Listeners;
 };
 
@@ -81,10 +83,10 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   });
 
   parts = await assemble(options, logRequests);
-  const { upstream, serving, filtering, cache, store, listeners } = parts;
+  const { upstream, serving, filtering, cache, store, selfCheck, listeners } = parts;
   await listeners.listen();
   serving.start();
-  if (options.annotateNode && cache) await annotateNode(options, upstream, cache);
+  await selfCheck?.start(upstream, () => statusOf(options, parts));
   notReady = undefined;
   const ports = { kubelet: `http://127.0.0.1:${proxyPort}`, pods: `https://${hostPort(address, proxySecurePort)}` };
   log.info({ version: VERSION, nodeName, ...ports }, 'the hub is ready');
@@ -93,7 +95,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
     async close(): Promise<void> {
       notReady = 'stopping';
       await listeners.close();
-      for (const part of [serving, filtering]) part.close();
+      for (const part of [serving, filtering, selfCheck]) part?.close();
       await (cache ?? store).close();
       for (const part of [upstream, credentials]) part.close();
     },
@@ -117,7 +119,7 @@ export function hubFacts(options: HubOptions, localCa: string): FilteringOptions
 async function assemble(options: HubOptions, logRequests: boolean): Promise<Parts> {
   const { address, credentials, log } = options;
   const upstream = connect(options);
-  const { link, send } = upstream;
+  const { link, nodeLink, send } = upstream;
   const [cache, local] = await Promise.all([
     options.workingMode === 'edge' ? openCache(options, link, log) : undefined,
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
@@ -133,20 +135,25 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     ...options,
     hub: hubFacts(options, local.ca),
     store,
-    link,
+    link: nodeLink,
     onCacheAgents: (agents): void => cache?.setExtraAgents(agents),
   });
   filtering.setClusterSigned(serving.clusterSigned);
   serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
 
+  const selfCheck = cache && new SelfCheck(options, store);
+  const stages = [selfCheck?.remembering, filtering.stage, cache?.stage, selfCheck?.cuttingOff, upstream.resuming];
   const listeners = new Listeners({
     ...options,
-    handle: compose([filtering.stage, ...(cache ? [cache.stage] : []), upstream.resuming], send),
+    handle: compose(
+      stages.filter((stage) => stage !== undefined),
+      send,
+    ),
     tunnel: upstream.upgrade,
     certificate: (): KeyPair => serving.current,
     logRequests,
   });
-  return { upstream, serving, filtering, cache, store, listeners };
+  return { upstream, serving, filtering, cache, store, selfCheck, listeners };
 }
 
 /** With no cache, the filters still have to know after a restart what their clients were given. */
@@ -155,12 +162,6 @@ async function openBareStore(options: HubOptions): Promise<Store> {
   const ignore = (): void => {};
   await store.open({ found: ignore, stored: ignore, lost: ignore, recovered: ignore, canRefill: () => true });
   return store;
-}
-
-async function annotateNode({ nodeName, log }: HubOptions, { send, link }: Upstream, cache: Cache): Promise<void> {
-  const { publishVerdict } = await import('./node/doctor/annotation.ts');
-  const { surveyCache } = await import('./cache/survey.ts');
-  publishVerdict({ nodeName, send, link, log, survey: () => surveyCache(cache, nodeName) });
 }
 
 function statusOf(options: HubOptions, { upstream, serving, filtering, cache, listeners }: Parts): HubStatus {
@@ -182,7 +183,10 @@ function statusOf(options: HubOptions, { upstream, serving, filtering, cache, li
   };
 }
 
-function metricsOf({ credentials, nodeName }: HubOptions, { store: _, ...parts }: Parts): (Metric | Histogram)[] {
+function metricsOf(
+  { credentials, nodeName }: HubOptions,
+  { store: _, selfCheck: __, ...parts }: Parts,
+): (Metric | Histogram)[] {
   return [
     gauge('outpost_info', "The hub's version and its node.", 1, { version: VERSION, node: nodeName }),
     ...[credentials, ...Object.values(parts)].flatMap((part) => part?.metrics() ?? []),
