@@ -1,7 +1,7 @@
 import { Command, CommanderError } from 'commander';
 import { SettingError } from '../kube/setting-error.ts';
 import { VERSION } from '../version.ts';
-import { withBareSwitches } from './settings/flags.ts';
+import { fromGoSyntax } from './settings/flags.ts';
 
 /** Each is `commands/NAME.ts`, which exports `define(command)` and is loaded only when it is the one to run. */
 const COMMANDS = {
@@ -31,7 +31,7 @@ async function run(given: readonly string[]): Promise<void> {
       const command = program.command(name).description(summary).summary(summary);
       if (name === args[args[0] === 'help' ? 1 : 0]) await (await import(`./commands/${name}.ts`)).define(command);
     }
-    await program.parseAsync(withBareSwitches(program, args), { from: 'user' });
+    await program.parseAsync(fromGoSyntax(program, args), { from: 'user' });
   } catch (error) {
     if (error instanceof CommanderError) process.exitCode = error.exitCode === 0 ? 0 : 2;
     else {

@@ -91,6 +91,10 @@ describe('a saved file', () => {
       `# saved\n---\n${dump(list, { noRefs: true }).replace('items:\n', 'items: # two\n\n')}...`,
     ],
     ['YAML in flow style', dump(list, { flowLevel: 1, noRefs: true })],
+    ['YAML that starts with a brace', dump(list, { flowLevel: 0, noRefs: true })],
+    ['YAML that starts with a brace and a comment', asJson(list).replace('{', '{ # saved')],
+    ['YAML that is JSON but for its last line', `${asJson(list)}--- # the end\n`],
+    ['YAML that is JSON but for a last comma', asJson(list).replace(/\n}\n$/, ',\n}\n')],
   ])('reads the same as %s', async (_, content) => {
     const { kinds, text } = await reprinted(content);
     expect(kinds).toEqual(['Pod', 'Pod']);
@@ -109,7 +113,8 @@ describe('a saved file', () => {
 
   test.each([
     [' \n', 'it is empty'],
-    ['{\n"kind": Pod}', 'line 2: not valid JSON'],
+    ['{\n"kind": "Pod" "apiVersion": "v1"}', 'line 2: not valid JSON'],
+    ['{kind: Pod,\napiVersion: [v1}', 'line 2: not valid YAML'],
     ['{\n"items": [', 'line 2: not valid JSON: it ends early'],
     ['{"items": [\n5]}', 'line 2: expected a Kubernetes object'],
     ['items:\n- {apiVersion: v1, kind: Pod}\n- a: [\n', 'line 4: not valid YAML'],

@@ -28,7 +28,10 @@ export interface Syntax {
   printer(): (part: Part) => string;
 }
 
-/** Reads what kubectl saved, holding one object at a time. Like kubectl, it takes a leading `{` for JSON. */
+/** How much of a file that starts with `{` is read to tell JSON from flow-style YAML. */
+const SAMPLE_CHARACTERS = 256 << 10;
+
+/** Reads what kubectl saved, holding one object at a time. */
 export async function readSaved(input: Readable): Promise<{ syntax: Syntax; parts: AsyncIterable<Part> }> {
   const chunks = linesOf(pipeline(input, new DecodeStream({ defaultEncoding: 'utf8' }), () => {}));
   let lines: Line[] = [];
@@ -38,7 +41,13 @@ export async function readSaved(input: Readable): Promise<{ syntax: Syntax; part
     const first = value.findIndex(({ text }) => text.trim() !== '');
     if (first >= 0) lines = value.slice(first);
   }
-  const syntax = lines[0]?.text.trimStart().startsWith('{') ? json : yaml;
+  const braced = lines[0]?.text.trimStart().startsWith('{');
+  while (braced && textOf(lines).length < SAMPLE_CHARACTERS) {
+    const { done, value } = await chunks.next();
+    if (done) break;
+    lines = lines.concat(value);
+  }
+  const syntax = braced && isJson(lines) ? json : yaml;
 
   async function* parts(): AsyncGenerator<Part> {
     const ready: Part[] = [];
@@ -52,6 +61,23 @@ export async function readSaved(input: Readable): Promise<{ syntax: Syntax; part
     yield* ready;
   }
   return { syntax, parts: parts() };
+}
+
+/** What is valid as neither counts as JSON if its first key is quoted, so that the error suits its author. */
+function isJson(sample: readonly Line[]): boolean {
+  const accepts = ({ reader }: Syntax, lines: readonly (Line | undefined)[]): boolean => {
+    try {
+      lines.forEach(reader(() => {}));
+      return true;
+    } catch {
+      return false;
+    }
+  };
+  return accepts(json, sample) || (/^\s*\{\s*"/.test(textOf(sample)) && !accepts(yaml, [...sample, undefined]));
+}
+
+function textOf(lines: readonly Line[]): string {
+  return lines.map(({ text }) => text).join('');
 }
 
 async function* linesOf(chunks: AsyncIterable<string>): AsyncGenerator<Line[]> {

@@ -59,12 +59,18 @@ function optionOf(key: string, { help, placeholder, fallback }: Setting<unknown>
   return option.argParser((value, before: string[] = []) => [...before, value]);
 }
 
-/** In Go a switch takes a value only after `=`, so a bare one must not swallow the next argument. */
-export function withBareSwitches(command: Command, args: readonly string[]): string[] {
-  const switches = (parent: Command): (string | undefined)[] => [
-    ...parent.options.filter((option) => option.flags.endsWith(`<${SWITCH}>`)).map((option) => option.long),
-    ...parent.commands.flatMap(switches),
-  ];
-  const known = switches(command);
-  return args.map((arg, i) => (known.includes(arg) && !/^(true|false)$/.test(args[i + 1] ?? '') ? `${arg}=true` : arg));
+/**
+ * Rewrites what Go programs accept and commander does not: `-v=2`, klog's `--log_dir` and `-logtostderr`, and a bare
+ * switch, which must not swallow the next argument.
+ */
+export function fromGoSyntax(command: Command, args: readonly string[]): string[] {
+  const optionsOf = (parent: Command): Option[] => [...parent.options, ...parent.commands.flatMap(optionsOf)];
+  const options = optionsOf(command);
+  return args.map((arg, i) => {
+    const [, name = '', value] = /^--?(\w[\w-]*)(=.*)?$/s.exec(arg) ?? [];
+    const option = options.find(({ long }) => long === `--${name.replaceAll('_', '-')}`);
+    if (!option) return arg;
+    const bare = option.flags.endsWith(`<${SWITCH}>`) && !/^(true|false)$/.test(args[i + 1] ?? '');
+    return `${option.long}${value ?? (bare ? '=true' : '')}`;
+  });
 }

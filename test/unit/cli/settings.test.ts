@@ -2,7 +2,8 @@ import { readFileSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
 import { Command } from 'commander';
-import { addSettings, withBareSwitches } from '../../../src/cli/settings/flags.ts';
+import { addSettings, fromGoSyntax } from '../../../src/cli/settings/flags.ts';
+import { settingsTable } from '../../../src/cli/settings/index.ts';
 import { duration, list, path, port, size, structured, text, toggle } from '../../../src/cli/settings/kinds.ts';
 import { settingsPage } from '../../../src/cli/settings/reference.ts';
 import { outpost, projectRoot, tempDir } from '../../support/index.ts';
@@ -27,7 +28,7 @@ function fileOf(content: string | Buffer) {
 async function read(...args: string[]) {
   const command = new Command().exitOverride().argument('[file]');
   const settings = addSettings(command, table);
-  command.parse(withBareSwitches(command, args), { from: 'user' });
+  command.parse(fromGoSyntax(command, args), { from: 'user' });
   return { ...(await settings()), args: command.args };
 }
 
@@ -39,6 +40,7 @@ describe('flags', () => {
     ],
     ['--enable-it pods.json', { enableIt: true, args: ['pods.json'] }],
     ['--enable-it --enable-it=False', { enableIt: false }],
+    ['-enable_it pods_1.json --node_name=a_b', { enableIt: true, nodeName: 'a_b', args: ['pods_1.json'] }],
     ['--enable-it false', { enableIt: false }],
     ['--agents=x,y --agents z', { agents: ['x', 'y', 'z'] }],
     ['--agents= --proxy-port=', { agents: [], proxyPort: 10261 }],
@@ -50,6 +52,25 @@ describe('flags', () => {
     '%s is refused with its name and value',
     (flag) => expect(read(flag)).rejects.toThrow(`${flag.replace('=', ': "')}" is not`),
   );
+});
+
+test.each([
+  '-v=2',
+  '-v 2',
+  '-v2',
+  '--v 2',
+  '--v=2 --access-server-through-hub --enable-coordinator=true --coordinator-server-addr=https://coordinator:443',
+  '--coordinator-storage-addr=https://etcd:2379 --coordinator-storage-prefix /registry --leader-elect -v=2',
+  '--leader-elect-lease-duration=15s --leader-elect-renew-deadline=10s --leader-elect-retry-period=2s -v=2',
+  '--leader-elect-resource-lock=leases --leader-elect-resource-name=a --leader-elect-resource-namespace=b -v=2',
+  '--logtostderr -v=2 --alsologtostderr=false --log_dir=/var/log --log-file=a --log_file_max_size 100 --one_output',
+  '-logtostderr=true -v=2 --add_dir_header --skip_headers --skip-log-headers --stderrthreshold=INFO --vmodule=a=4',
+  '--log_backtrace_at=:0 --log-flush-frequency=5s -v=2',
+])("Yurthub's and klog's %s is accepted", async (line) => {
+  const command = new Command().exitOverride();
+  const settings = addSettings(command, settingsTable);
+  command.parse(fromGoSyntax(command, line.split(' ')), { from: 'user' });
+  expect((await settings()).v).toBe(2);
 });
 
 describe('the settings file', () => {
