@@ -12,6 +12,13 @@ export const envtestArchive = `envtest-${envtestVersion}-linux-${process.arch.re
 const envtestIndex = 'https://raw.githubusercontent.com/kubernetes-sigs/controller-tools/HEAD/envtest-releases.yaml';
 const envtestBinaries = ['etcd', 'kube-apiserver', 'kubectl'];
 
+/** What is fetched from conda-forge together, into one directory of the cache. */
+function condaEnvironment(program: string) {
+  if (program === 'coredns') return { directory: 'conda-coredns', packages: ['coredns'] };
+  const parts = ['server', 'node', 'client'].map((part) => `kubernetes-${part}=${kubernetes}`);
+  return { directory: `conda-${kubernetes}`, packages: [...parts, 'etcd'] };
+}
+
 export interface Sources {
   env?: Record<string, string | undefined>;
   /** Where downloads are kept. */
@@ -24,20 +31,21 @@ export function findIn(path: string | undefined, name: string) {
   return directories.map((directory) => join(directory, name)).find(existsSync);
 }
 
-/** The path of etcd or a Kubernetes program: from KUBEBUILDER_ASSETS, else PATH, else conda-forge, else envtest. */
+/** The path of etcd, CoreDNS or a Kubernetes program: from KUBEBUILDER_ASSETS, PATH, conda-forge or envtest. */
 export async function binary(name: string, sources: Sources = {}): Promise<string> {
   // Many machines have a kubectl of some other version on PATH.
   const beside = name === 'kubectl' && findIn(dirname(await binary('kube-apiserver', sources)), name);
   if (beside) return beside;
   const { env = process.env, cache = join(projectRoot, '.cache'), index = envtestIndex } = sources;
-  const conda = join(cache, `conda-${kubernetes}`);
+  const environment = condaEnvironment(name);
+  const conda = join(cache, environment.directory);
   const envtest = join(cache, `envtest-${envtestVersion}`);
   const found = findIn([env.KUBEBUILDER_ASSETS, env.PATH, join(conda, 'bin'), envtest].join(delimiter), name);
   if (found) return found;
 
   const installer = findIn(env.PATH, 'micromamba') ?? findIn(env.PATH, 'conda');
   if (installer) {
-    await install(cache, conda, (directory) => fromConda(installer, directory));
+    await install(cache, conda, (directory) => fromConda(installer, environment.packages, directory));
     return join(conda, 'bin', name);
   }
   if (!envtestBinaries.includes(name)) {
@@ -59,21 +67,9 @@ async function install(cache: string, target: string, fill: (directory: string) 
   }
 }
 
-async function fromConda(installer: string, directory: string) {
-  console.error(`Fetching Kubernetes ${kubernetes} and etcd from conda-forge, once.`);
-  const packages = ['server', 'node', 'client'].map((part) => `kubernetes-${part}=${kubernetes}`);
-  await run([
-    installer,
-    'create',
-    '-y',
-    '-p',
-    directory,
-    '--override-channels',
-    '-c',
-    'conda-forge',
-    ...packages,
-    'etcd',
-  ]);
+async function fromConda(installer: string, packages: string[], directory: string) {
+  console.error(`Fetching ${packages.join(', ')} from conda-forge, once.`);
+  await run([installer, 'create', '-y', '-p', directory, '--override-channels', '-c', 'conda-forge', ...packages]);
 }
 
 async function fromEnvtest(index: string, directory: string) {

@@ -2,5 +2,6 @@ import { tsImport } from 'tsx/esm/api';
 
 /** Once, here, rather than by several workers at a time and against their timeouts. */
 export default async function fetchNode() {
-  await (await tsImport('../binaries.ts', import.meta.url)).binary('kubelet');
+  const { binary } = await tsImport('../binaries.ts', import.meta.url);
+  for (const name of ['kubelet', 'coredns']) await binary(name);
 }
