@@ -32,7 +32,7 @@ export function createCgroups(name: string): Cgroups {
       writeFileSync(join(top, file), readFileSync(join(top, '..', file)));
     }
   }
-  return { tops, homes: unified ? [join(tops[0], 'system')] : tops, remove };
+  return { tops, homes: unified ? [join(tops[0], 'init.scope')] : tops, remove };
 }
 
 function ownCgroups() {

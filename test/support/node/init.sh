@@ -22,8 +22,8 @@ cgroups=/sys/fs/cgroup
 if [ -e $cgroups/cgroup.controllers ]; then
   mount -t sysfs sysfs /sys
   mount -t cgroup2 cgroup2 $cgroups
-  mkdir $cgroups/system
-  echo 0 >$cgroups/system/cgroup.procs
+  mkdir $cgroups/init.scope
+  echo 0 >$cgroups/init.scope/cgroup.procs
   sed -E 's/[a-z_]+/+&/g' $cgroups/cgroup.controllers >$cgroups/cgroup.subtree_control
 else
   mount -t sysfs sysfs /sys
@@ -51,6 +51,7 @@ done
 
 mount --make-rshared /
 echo 1 >/proc/sys/net/ipv4/ip_forward
+trap 'exec bash "$(dirname "$0")/systemd.sh" "$disk"' USR1
 echo ready
 # While it waits, bash reaps orphans.
 sleep infinity &

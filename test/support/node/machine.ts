@@ -45,6 +45,12 @@ export class Machine {
     if (this.linked) await this.restoreLink();
   }
 
+  /** Makes the real systemd process 1, until the power goes off. It starts the units that are enabled on the machine. */
+  async startSystemd() {
+    await this.sh('kill -USR1 1');
+    await this.power!.supply.until(() => this.run(['systemctl', 'is-active', 'multi-user.target']), 100);
+  }
+
   /** Every process dies at once, as by kill -9. The disk stays. */
   async powerOff() {
     if (!this.power) return;
