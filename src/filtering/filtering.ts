@@ -4,7 +4,7 @@ import { qualifiedName, withQuery } from '../kube/request.ts';
 import type { Log, Metric, Observable } from '../telemetry.ts';
 import { VERSION } from '../version.ts';
 import { acceptingRewritable, carriesObjects, filterAnswer } from './answers.ts';
-import type { Address, Filter, Hub, InputName } from './api.ts';
+import type { Address, Filter, Forwarding, Hub, InputName } from './api.ts';
 import { Chain, needsJson, type Witness } from './chain.ts';
 import type { Lane } from './filtered-watch.ts';
 import { fingerprintOf } from './fingerprint.ts';
@@ -19,7 +19,7 @@ import { filtersFor, type Selected } from './selection.ts';
 export interface FilteringOptions {
   /** From `selectFilters`. */
   readonly selection: readonly Selected[];
-  readonly hub: Pick<Hub, 'host' | 'port' | 'nodeName' | 'apiServer' | 'localCa'>;
+  readonly hub: Pick<Hub, 'host' | 'port' | 'nodeName' | 'apiServer' | 'localCa' | 'redirectsPods'>;
   readonly hostNetworkServiceAddr?: Address | undefined;
   readonly nodepoolName?: string | undefined;
   readonly enablePoolServiceTopology?: boolean;
@@ -108,6 +108,10 @@ export class Filtering implements Observable<FilteringReport> {
   /** Whether the certificate that the hub serves now is one that the cluster signed. */
   setClusterSigned(signed: boolean): void {
     this.#inputs.set('clusterSigned', signed);
+  }
+
+  setForwarding(forwarding: Forwarding | undefined): void {
+    this.#inputs.set('forwarding', forwarding);
   }
 
   report(): FilteringReport {

@@ -24,6 +24,7 @@ export const NO_INPUTS: Inputs = {
   poolNodes: undefined,
   localPods: new Map(),
   clusterSigned: false,
+  forwarding: undefined,
 };
 
 export interface InputOptions {

@@ -41,7 +41,14 @@ export class Trial {
     this.#resource = resource;
     this.#pool = settings.nodepoolName ?? '';
     if (settings.nodeName) this.#poolNodes.add(settings.nodeName);
-    const known = { services: this.#services, pool: this.#pool, poolNodes: this.#poolNodes, clusterSigned: true };
+    const forwarding = { port: 10270, ca: "# the hub's CA for the kubernetes Service\n" };
+    const known = {
+      services: this.#services,
+      pool: this.#pool,
+      poolNodes: this.#poolNodes,
+      clusterSigned: true,
+      forwarding,
+    };
     this.#makeChain = (name): Chain => {
       const filters = filtersFor(selection, name, agent).map(({ filter }) => filter);
       if (filters.length === 0) this.#unfiltered.add(name);
@@ -50,6 +57,7 @@ export class Trial {
   }
 
   static async open(settings: Settings, agent: string, resource?: string): Promise<Trial> {
+    const selection = await selectFilters(builtInFilters, settings);
     const hub: Hub = {
       host: podAddress(settings),
       port: settings.proxySecurePort,
@@ -60,9 +68,10 @@ export class Trial {
       apiServer: { host: "the API server's address", port: 443 },
       localCa: await readFile(join(settings.rootDir, 'pki/ca.crt'), 'utf8').catch(() => "# the hub's own CA\n"),
       hostNetworkService: settings.hostNetworkServiceAddr,
+      redirectsPods: selection.some(({ filter, enabled }) => enabled && filter.name === 'masterservice'),
       poolTopology: settings.enablePoolServiceTopology,
     };
-    return new Trial(settings, await selectFilters(builtInFilters, settings), hub, agent, resource);
+    return new Trial(settings, selection, hub, agent, resource);
   }
 
   run(value: Plain, type: TypeMeta): Verdict {
