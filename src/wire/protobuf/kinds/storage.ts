@@ -25,11 +25,13 @@ export const volume: Message = {
         secret: one(1, projection),
         configMap: one(3, projection),
         serviceAccountToken: one(4, { audience: one(1), expirationSeconds: pointer(2, integer), path: one(3) }),
+        podCertificate: one(6, { signerName: one(1) }),
       }),
     }),
     storageos: one(27, { secretRef: one(5, localReference) }),
     csi: one(28, { driver: one(1), nodePublishSecretRef: one(5, localReference) }),
     ephemeral: one(29, {}),
+    image: one(30, { reference: one(1), pullPolicy: one(2) }),
   }),
 };
 
