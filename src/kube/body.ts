@@ -6,13 +6,27 @@ import { StatusError } from './status.ts';
  */
 export type Body = Buffer | AsyncIterable<Buffer>;
 
-export async function readBody(body: Body | undefined, limit: number): Promise<Buffer> {
+/** Counts what one request of a pod keeps in memory, against the budget that all pods share. */
+export interface Meter {
+  /**
+   * States how many bytes `thing` now keeps for the request. 0 lets it go, and so does the end of the request. A thing
+   * that several requests hold counts once. It never waits or throws, but it may abort this request or another.
+   */
+  hold(thing: object, bytes: number): void;
+}
+
+export async function readBody(body: Body | undefined, limit: number, meter?: Meter): Promise<Buffer> {
   const chunks: Buffer[] = [];
   let size = 0;
-  for await (const chunk of Buffer.isBuffer(body) ? [body] : (body ?? [])) {
-    size += chunk.length;
-    if (size > limit) throw new StatusError(413, 'RequestEntityTooLarge', `the body is larger than ${limit} bytes`);
-    chunks.push(chunk);
+  try {
+    for await (const chunk of Buffer.isBuffer(body) ? [body] : (body ?? [])) {
+      size += chunk.length;
+      if (size > limit) throw new StatusError(413, 'RequestEntityTooLarge', `the body is larger than ${limit} bytes`);
+      chunks.push(chunk);
+      meter?.hold(chunks, size);
+    }
+  } finally {
+    meter?.hold(chunks, 0);
   }
   return chunks.length === 1 ? (chunks[0] as Buffer) : Buffer.concat(chunks, size);
 }
