@@ -3,8 +3,9 @@ import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import Sqlite from 'libsql';
 import { makeDirectorySync, renameDurablySync, syncDirectorySync } from '../../base/atomic-file.ts';
+import { type Key, loadKey, restoreKey } from './key.ts';
 import type { StoreOptions } from './protocol.ts';
-import { DamageError, loadSeal, restoreKey, type Seal } from './seal.ts';
+import { DamageError, Seal } from './seal.ts';
 
 /** Raise it, and migrate in the constructor, when a change makes older files read differently. */
 const FORMAT = 1;
@@ -34,6 +35,8 @@ const ROOM_BYTES = 256 << 10;
  */
 const UNLOCKED: Sqlite.Database[] = [];
 
+type Mode = 'DEFERRED' | 'IMMEDIATE';
+
 export type Shelf = 'records' | 'views' | 'segments' | 'seal';
 
 export function isDamage(error: unknown): boolean {
@@ -45,7 +48,12 @@ export function isDamage(error: unknown): boolean {
 
 /** The SQLite file: named, sealed values on a few shelves. */
 export class Database {
+  /** Put since the last transaction began. */
+  uncommittedBytes = 0;
+
   #sqlite!: Sqlite.Database;
+  #mode: Mode = 'DEFERRED';
+  readonly #key: Key;
   readonly #seal: Seal;
   readonly #options: StoreOptions;
   readonly #path: string;
@@ -66,7 +74,8 @@ export class Database {
         syncDirectorySync(options.directory);
       }
     }
-    this.#seal = loadSeal(options);
+    this.#key = loadKey(options);
+    this.#seal = new Seal(this.#key.secret);
     this.#identity = identityOf(this.#path);
     try {
       accessSync(this.#path, constants.W_OK);
@@ -105,7 +114,7 @@ export class Database {
   }
 
   restoreKey(): boolean {
-    return restoreKey(this.#options, this.#seal);
+    return restoreKey(this.#options, this.#key);
   }
 
   name(text: string): string {
@@ -133,6 +142,7 @@ export class Database {
   put(shelf: Shelf, name: string, value: Buffer): void {
     const sql = `INSERT INTO ${shelf} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value`;
     this.#statement(sql).run([name, this.#seal.close(`${shelf}/${name}`, value)]);
+    this.uncommittedBytes += value.length;
   }
 
   /** Removes the names from `first` to `last`. */
@@ -140,9 +150,16 @@ export class Database {
     this.#statement(`DELETE FROM ${shelf} WHERE name BETWEEN ? AND ?`).run([first, last]);
   }
 
-  transaction<T>(mode: 'DEFERRED' | 'IMMEDIATE', work: () => T): T {
+  /** A transaction that was split and then cut short leaves segments with no view. Their names begin with its name. */
+  removeOrphans(): void {
+    const owner = "substr(name, 1, instr(name, '/') - 1)";
+    const sql = `DELETE FROM segments WHERE ${owner} NOT IN (SELECT name FROM views)`;
+    this.transaction('IMMEDIATE', () => this.#sqlite.exec(sql));
+  }
+
+  transaction<T>(mode: Mode, work: () => T): T {
     if (this.#readOnly && mode === 'IMMEDIATE') throw this.#readOnly;
-    this.#sqlite.exec(`BEGIN ${mode}`);
+    this.#begin(mode);
     try {
       const result = work();
       this.#sqlite.exec('COMMIT');
@@ -154,6 +171,14 @@ export class Database {
     }
   }
 
+  /** Commits what the open transaction has done so far, does the work, and begins another like it. */
+  interrupt(work: () => void): void {
+    const mode = this.#sqlite.inTransaction ? this.#mode : undefined;
+    if (mode) this.#sqlite.exec('COMMIT');
+    work();
+    if (mode) this.#begin(mode);
+  }
+
   close(): void {
     if (this.#readOnly) {
       UNLOCKED.push(this.#sqlite);
@@ -161,6 +186,12 @@ export class Database {
     }
     this.#statements.clear();
     this.#sqlite.close();
+  }
+
+  #begin(mode: Mode): void {
+    this.#sqlite.exec(`BEGIN ${mode}`);
+    this.#mode = mode;
+    this.uncommittedBytes = 0;
   }
 
   #connect(location: string, settings = ''): void {

@@ -8,9 +8,19 @@ const MAX_STAGED_BYTES = { vital: 64 << 20, other: 16 << 20 };
 /** Checks without a list, after which the indexes are let go. */
 const IDLE_CHECKS = 30;
 
+/** A transaction that writes large views is split at this size, so that the node's next call waits for no long sync. */
+const TRANSACTION_BYTES = 1 << 20;
+
+/** The calls that go ahead of the one under way. */
+export interface Preemption {
+  isWanted(): boolean;
+  run(): void;
+}
+
 /** The store's side that blocks: everything here runs in the worker thread. */
 export class Disk implements Calls {
   readonly #options: StoreOptions;
+  readonly #preemption: Preemption | undefined;
   #file: { db: Database; logs: Logs; dataVersion: number } | undefined;
   /** The one that has waited longest for its next part comes first. */
   readonly #listings = new Map<number, Listing>();
@@ -22,13 +32,15 @@ export class Disk implements Calls {
   /** A read has met damage, which seldom comes alone. */
   #suspect = false;
   #idleChecks = 0;
+  #swept = false;
 
-  constructor(options: StoreOptions) {
+  constructor(options: StoreOptions, preemption?: Preemption) {
     this.#options = options;
+    this.#preemption = preemption;
   }
 
   check(mayDiscard: boolean): Snapshot | undefined {
-    if (++this.#idleChecks === IDLE_CHECKS) this.#file?.logs.forgetIndexes();
+    if (++this.#idleChecks === IDLE_CHECKS) this.#tidy();
     try {
       if (this.#corruption && mayDiscard) throw this.#corruption;
       if (this.#file?.db.outdated) this.close();
@@ -71,23 +83,28 @@ export class Disk implements Calls {
   }
 
   commit(records: TableRecord[], views: ViewWrite[]): Committed {
+    // Taken out first, since another commit may interrupt this one.
+    const lost = [...this.#lost];
+    this.#lost.clear();
     try {
       const { db, logs } = this.#open();
       const committed = db.transaction('IMMEDIATE', () => {
-        for (const id of this.#lost) logs.remove(id);
+        for (const id of lost) logs.remove(id);
+        const written = this.#writeViews(logs, views);
+        // Last, so that no record is on disk before the views that were written ahead of it.
         for (const record of records) {
           const name = db.name(`${record[0]}/${record[1]}`);
           if (record[2] === undefined) db.remove('records', name);
           else db.put('records', name, Buffer.from(JSON.stringify(record)));
         }
-        return this.#writeViews(logs, views);
+        return written;
       });
       const removed = views.flatMap(({ id, head }) => (head ? [] : id));
-      for (const id of [...this.#lost, ...removed, ...committed.lost]) this.#stored.delete(id);
+      for (const id of [...lost, ...removed, ...committed.lost]) this.#stored.delete(id);
       for (const [id] of committed.storedBytes) this.#stored.add(id);
-      this.#lost.clear();
       return committed;
     } catch (error) {
+      for (const id of lost) this.#lost.add(id);
       for (const { id, head, listing, events } of views) {
         if (this.#stored.has(id) && (listing || events || !head)) this.#lost.add(id);
       }
@@ -99,8 +116,8 @@ export class Disk implements Calls {
     }
   }
 
-  read(view: string): ViewLog {
-    return this.#reading(view, (logs) => logs.read(view));
+  read(view: string, maxBytes?: number): ViewLog {
+    return this.#reading(view, (logs) => logs.read(view, maxBytes));
   }
 
   verify(view: string): void {
@@ -115,6 +132,7 @@ export class Disk implements Calls {
   #writeViews(logs: Logs, views: ViewWrite[]): Committed {
     const committed: Committed = { storedBytes: [], lost: [] };
     for (const view of views) {
+      this.#pause();
       try {
         const listing = view.listing && this.#listings.get(view.listing.id);
         if (view.head) committed.storedBytes.push([view.id, logs.write(view, view.head, listing)]);
@@ -143,6 +161,24 @@ export class Disk implements Calls {
     }
   }
 
+  #tidy(): void {
+    this.#file?.logs.forgetIndexes();
+    if (this.#swept || this.#options.guest) return;
+    try {
+      this.#open().db.removeOrphans();
+      this.#swept = true;
+    } catch {
+      // They cost only room, and the next commit reports a disk that cannot be written.
+    }
+  }
+
+  /** Called between views and between segments, where all that has been written may be committed. */
+  #pause(): void {
+    const { db } = this.#open();
+    const wanted = this.#preemption?.isWanted();
+    if (wanted || db.uncommittedBytes > TRANSACTION_BYTES) db.interrupt(() => this.#preemption?.run());
+  }
+
   #open(): { db: Database; logs: Logs } {
     if (!this.#file) throw new Error('the cache file is not open');
     return this.#file;
@@ -151,7 +187,7 @@ export class Disk implements Calls {
   #snapshot(damage: string[]): Snapshot {
     const db = this.#file?.db ?? new Database(this.#options);
     try {
-      const logs = new Logs(db);
+      const logs = new Logs(db, () => this.#pause());
       const dataVersion = db.dataVersion;
       const rows = db.all('records');
       const { views, damaged } = logs.list();

@@ -22,10 +22,18 @@ export function removes({ change }: Entry): boolean {
   return change === 'GONE' || change === 'DELETED';
 }
 
+export function packedSize({ key, bytes }: Entry): number {
+  return HEADER_BYTES + Buffer.byteLength(key) + bytes.length;
+}
+
 /** The result has an ArrayBuffer to itself, so it can be handed to another thread. */
 export function pack(entries: readonly Entry[]): Buffer<ArrayBuffer> {
-  let size = 0;
-  for (const { key, bytes } of entries) size += HEADER_BYTES + Buffer.byteLength(key) + bytes.length;
+  const size = entries.reduce((sum, entry) => sum + packedSize(entry), 0);
+  return packInto(size, entries);
+}
+
+/** `size` is the sum of the entries' `packedSize`. */
+export function packInto(size: number, entries: Iterable<Entry>): Buffer<ArrayBuffer> {
   const packed = Buffer.allocUnsafeSlow(size);
   let at = 0;
   for (const { change, key, bytes } of entries) {

@@ -1,12 +1,14 @@
 import { brotliCompressSync, brotliDecompressSync, constants, crc32 } from 'node:zlib';
 import { type Database, isDamage } from './database.ts';
-import { type Entry, NO_BYTES, pack, removes, SEGMENT_BYTES, unpack } from './entries.ts';
+import { type Entry, NO_BYTES, pack, packedSize, packInto, removes, SEGMENT_BYTES, unpack } from './entries.ts';
 import { noteGarbage } from './garbage.ts';
 import type { Head, StoredView, ViewLog, ViewWrite } from './protocol.ts';
 import { DamageError } from './seal.ts';
 
 /** Rewriting a log is worth it once it has this much more than twice what it began with. */
 const SLACK_BYTES = 32 << 10;
+/** The same before compression, which is what a read of the log holds in memory. */
+const RAW_SLACK_BYTES = 2 << 20;
 /** What a row costs besides its value. */
 const ROW_BYTES = 128;
 
@@ -21,6 +23,8 @@ interface Manifest {
   storedBytes: number;
   /** `storedBytes` when the log held each object once. */
   baseBytes: number;
+  /** `rawBytes` of each object once. Absent in a log that an earlier version wrote. */
+  baseRawBytes?: number;
   /** Of all its segments. A disk that loses writes can bring back an earlier segment of the same name, seal and all. */
   checksum: number;
 }
@@ -39,11 +43,14 @@ export class Listing {
   readonly unchanged: string[] = [];
   readonly segments: Segment[] = [];
   heldBytes = 0;
+  /** Of all its entries, changed or not. */
+  rawBytes = 0;
 
   constructor(readonly vital: boolean) {}
 
   add(packed: Buffer, known: Index): void {
     const entries = unpack(packed);
+    this.rawBytes += packed.length;
     const changed = entries.filter((entry) => {
       const print = fingerprint(entry.bytes);
       this.index.set(entry.key, print);
@@ -66,8 +73,12 @@ export class Logs {
   readonly #db: Database;
   readonly #indexes = new Map<string, Index>();
 
-  constructor(db: Database) {
+  readonly #pause: () => void;
+
+  /** `pause` may commit, so no segment that a stored manifest counts is touched until the next manifest is put. */
+  constructor(db: Database, pause: () => void) {
     this.#db = db;
+    this.#pause = pause;
   }
 
   /** Views whose manifest is damaged are returned by their row's name, for `removeNamed`. */
@@ -82,8 +93,10 @@ export class Logs {
     return { views, damaged };
   }
 
-  read(id: string): ViewLog {
+  /** Throws where the entries would take more than `maxBytes`. */
+  read(id: string, maxBytes: number = Number.POSITIVE_INFINITY): ViewLog {
     const manifest = this.#required(id);
+    if (manifest.rawBytes > maxBytes || this.#isBloated(manifest)) return this.#readCompacted(manifest, maxBytes);
     const entries = Buffer.allocUnsafeSlow(manifest.rawBytes);
     let at = 0;
     for (const segment of this.#segments(manifest)) at += decompress(segment).copy(entries, at);
@@ -121,12 +134,17 @@ export class Logs {
     manifest.head = head;
     if (listed) manifest.historyFrom = listed.resourceVersion;
     if (events) {
-      this.#append(manifest, compress(Buffer.from(events)));
+      const packed = Buffer.from(events);
+      if (packed.length <= 2 * SEGMENT_BYTES) this.#append(manifest, compress(packed));
+      else this.#appendAll(manifest, unpack(packed));
       const index = this.#indexes.get(id);
-      if (index) track(index, unpack(Buffer.from(events)));
+      if (index) track(index, unpack(packed));
     }
-    if (manifest.storedBytes > 2 * manifest.baseBytes + SLACK_BYTES) this.#compact(manifest);
-    this.#db.put('views', this.#db.name(id), Buffer.from(JSON.stringify(manifest)));
+    if (manifest.storedBytes > 2 * manifest.baseBytes + SLACK_BYTES || this.#isBloated(manifest))
+      this.#compact(manifest);
+    const name = this.#db.name(id);
+    this.#db.put('views', name, Buffer.from(JSON.stringify(manifest)));
+    if (manifest.first > 0) this.#db.remove('segments', `${name}/`, this.#segmentName(manifest, manifest.first - 1));
     return sizeOf(manifest);
   }
 
@@ -143,8 +161,8 @@ export class Logs {
   #replace(id: string, head: Head, listing: Listing): Manifest {
     let manifest: Manifest;
     if (listing.unchanged.length === 0) {
-      this.remove(id);
-      manifest = { id, head, historyFrom: '', first: 0, next: 0, baseBytes: 0, ...EMPTY };
+      const first = this.#nextSegment(id);
+      manifest = { id, head, historyFrom: '', first, next: first, baseBytes: 0, ...EMPTY };
       for (const segment of listing.segments) this.#append(manifest, segment);
       manifest.baseBytes = manifest.storedBytes;
     } else {
@@ -159,37 +177,79 @@ export class Logs {
         this.#append(manifest, compress(pack(gone.map((key) => ({ change: 'GONE', key, bytes: NO_BYTES })))));
       }
     }
+    manifest.baseRawBytes = listing.rawBytes;
     this.#indexes.set(id, listing.index);
     return manifest;
   }
 
-  /** Newest first, so that one pass and one segment in memory are enough. */
+  /** The number after the view's segments. One that is missing or damaged is cleared away, and starts again. */
+  #nextSegment(id: string): number {
+    try {
+      return this.#required(id).next;
+    } catch (error) {
+      if (!(error instanceof DamageError)) throw error;
+      this.remove(id);
+      return 0;
+    }
+  }
+
+  /** Versions of an object that compresses well take little disk, but all of their size in memory. */
+  #isBloated(manifest: Manifest): boolean {
+    if (manifest.rawBytes <= RAW_SLACK_BYTES) return false;
+    manifest.baseRawBytes ??= this.#liveBytes(manifest);
+    return manifest.rawBytes > 2 * manifest.baseRawBytes + RAW_SLACK_BYTES;
+  }
+
+  #liveBytes(manifest: Manifest): number {
+    let bytes = 0;
+    for (const entry of this.#live(manifest)) bytes += packedSize(entry);
+    return bytes;
+  }
+
+  /** The log as a compaction would leave it. It writes nothing, so it serves a guest and a full disk too. */
+  #readCompacted(manifest: Manifest, maxBytes: number): ViewLog {
+    const size = this.#liveBytes(manifest);
+    if (size > maxBytes) throw new Error(`the view takes ${size} bytes, and the limit for a pod's is ${maxBytes}`);
+    const { head } = manifest;
+    return { head, historyFrom: head.resourceVersion, entries: packInto(size, this.#live(manifest)).buffer };
+  }
+
+  /** The last entry for each object. Newest first, so that one pass and one segment in memory are enough. */
+  *#live(manifest: Manifest): Generator<Entry> {
+    const seen = new Set<string>();
+    for (const segment of this.#segments(manifest, 'newest first')) {
+      for (const entry of unpack(decompress(segment)).reverse()) {
+        if (!seen.has(entry.key) && !removes(entry)) yield { ...entry, change: 'LISTED' };
+        seen.add(entry.key);
+      }
+    }
+  }
+
   #compact(manifest: Manifest): void {
     const old = { ...manifest };
     Object.assign(manifest, EMPTY, { first: old.next, historyFrom: old.head.resourceVersion });
-    const seen = new Set<string>();
-    let kept: Entry[] = [];
-    let keptBytes = 0;
-    for (const segment of this.#segments(old, 'newest first')) {
-      for (const entry of unpack(decompress(segment)).reverse()) {
-        if (!seen.has(entry.key) && !removes(entry)) {
-          kept.push({ change: 'LISTED', key: entry.key, bytes: Buffer.from(entry.bytes) });
-          keptBytes += entry.bytes.length;
-        }
-        seen.add(entry.key);
-      }
-      if (keptBytes >= SEGMENT_BYTES) {
-        this.#append(manifest, compress(pack(kept)));
-        kept = [];
-        keptBytes = 0;
-      }
-    }
-    if (kept.length > 0) this.#append(manifest, compress(pack(kept)));
-    this.#db.remove('segments', this.#segmentName(old, old.first), this.#segmentName(old, old.next - 1));
+    this.#appendAll(manifest, this.#live(old));
     manifest.baseBytes = manifest.storedBytes;
+    manifest.baseRawBytes = manifest.rawBytes;
+  }
+
+  #appendAll(manifest: Manifest, entries: Iterable<Entry>): void {
+    // Each is packed at once, since an entry keeps the whole segment that it came from in memory.
+    let parts: Buffer[] = [];
+    let bytes = 0;
+    for (const entry of entries) {
+      parts.push(pack([entry]));
+      bytes += packedSize(entry);
+      if (bytes < SEGMENT_BYTES) continue;
+      this.#append(manifest, compress(Buffer.concat(parts)));
+      parts = [];
+      bytes = 0;
+    }
+    if (parts.length > 0) this.#append(manifest, compress(Buffer.concat(parts)));
   }
 
   #append(manifest: Manifest, segment: Segment): void {
+    this.#pause();
     noteGarbage(segment.length, 'major');
     this.#db.put('segments', this.#segmentName(manifest, manifest.next++), segment);
     manifest.checksum ^= crc32(segment, manifest.next - 1);
@@ -208,6 +268,7 @@ export class Logs {
     const { first, next } = manifest;
     let checksum = 0;
     for (let step = 0; step < next - first; step++) {
+      this.#pause();
       const number = order ? next - 1 - step : first + step;
       const segment = this.#db.get('segments', this.#segmentName(manifest, number));
       if (!segment) throw new DamageError('a part of the view is missing');

@@ -67,11 +67,17 @@ export interface Calls {
   stage(listing: number, view: string, entries: ArrayBuffer, part?: Part): void;
   discard(listing: number): void;
   commit(records: TableRecord[], views: ViewWrite[]): Committed;
-  read(view: string): ViewLog;
+  read(view: string, maxBytes?: number): ViewLog;
   verify(view: string): void;
   close(): void;
 }
 
-export type Call = { [Name in keyof Calls]: [Name, ...Parameters<Calls[Name]>] }[keyof Calls];
+/** The node's calls go ahead of all others, even of one that is under way. Each lane is answered in order. */
+export type Lane = 'vital' | 'other';
 
-export type Reply = { readonly result: unknown } | { readonly error: string; readonly damage: boolean };
+export type Call = { [Name in keyof Calls]: [Lane, Name, ...Parameters<Calls[Name]>] }[keyof Calls];
+
+export type Reply =
+  | { readonly lane: Lane; readonly result: unknown }
+  | { readonly lane: Lane; readonly error: string; readonly damage: boolean }
+  | 'progress';

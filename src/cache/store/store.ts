@@ -1,8 +1,18 @@
 import type { Log } from '../../telemetry.ts';
 import { type Entry, pack, SEGMENT_BYTES } from './entries.ts';
-import type { Head, Part, Snapshot, StoredView, StoreOptions, TableRecord, ViewLog, ViewWrite } from './protocol.ts';
+import type {
+  Head,
+  Lane,
+  Part,
+  Snapshot,
+  StoredView,
+  StoreOptions,
+  TableRecord,
+  ViewLog,
+  ViewWrite,
+} from './protocol.ts';
 import { Table } from './table.ts';
-import { DiskThread, stalled, unlessStalled } from './thread.ts';
+import { DiskThread, StallError } from './thread.ts';
 
 export type { Table };
 
@@ -11,6 +21,8 @@ const CHECK_INTERVAL_MS = 2000;
 const STALL_MS = 3000;
 /** What may wait for a slow disk. Past it views are given up, since the live path never waits. */
 const MAX_BACKLOG_BYTES = { vital: 32 << 20, other: 16 << 20 };
+/** What one view that is not the node's may take in memory. A pod can ask for a list of any size. */
+const MAX_OTHER_VIEW_BYTES = 24 << 20;
 
 /** What the store tells the keeper of the views. */
 export interface StoreListener {
@@ -23,6 +35,8 @@ export interface StoreListener {
   recovered(missed: string[]): void;
   /** The views could be read again from the server, so a damaged file may be given up. */
   canRefill(): boolean;
+  /** Whether the view is the node's. Other views never take its room or its turn. */
+  isVital?(id: string): boolean;
 }
 
 /** The objects of a list, handed to the store as they arrive. They count only once `replace` names them. */
@@ -38,6 +52,17 @@ interface PendingView {
   events: Entry[];
 }
 
+/** The writes of one lane that wait for the next commit. The tables' records go with the node's views. */
+interface Batch {
+  views: Map<string, PendingView>;
+  bytes: number;
+  /** The last commit. It resolves to what went wrong, if anything did. */
+  committing: Promise<unknown>;
+  timer?: NodeJS.Timeout | undefined;
+}
+
+const emptyBatch = (): Batch => ({ views: new Map(), bytes: 0, committing: Promise.resolve() });
+
 /** Keeps views and tables across restarts. Nothing here waits for the disk except `flush` and the reads. */
 export class Store {
   /** Why the disk is not taking writes, while it is not. */
@@ -51,14 +76,11 @@ export class Store {
   readonly #tables = new Map<string, Table<unknown>>();
   #listener: StoreListener | undefined;
   #records = new Map<string, [table: string, key: string]>();
-  #views = new Map<string, PendingView>();
+  readonly #batches: Record<Lane, Batch> = { vital: emptyBatch(), other: emptyBatch() };
   readonly #missed = new Set<string>();
   #backlogBytes = 0;
-  #pendingBytes = 0;
   #listings = 0;
   #opened = false;
-  #committing: Promise<unknown> = Promise.resolve();
-  #commitTimer: NodeJS.Timeout | undefined;
   #checkTimer: NodeJS.Timeout | undefined;
 
   constructor(options: StoreOptions, log: Log) {
@@ -71,7 +93,7 @@ export class Store {
   async open(listener?: StoreListener): Promise<void> {
     this.#listener = listener;
     if (!this.#guest) this.#checkTimer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS).unref();
-    await unlessStalled(this.#check(), 5 * STALL_MS).catch((error) => this.#report(error));
+    await this.#thread.unlessStalled(() => this.#check(), 5 * STALL_MS).catch((error) => this.#report(error));
   }
 
   table<T>(name: string): Table<T> {
@@ -103,11 +125,11 @@ export class Store {
       replace: (head): void => {
         send();
         if (overflowed) {
-          this.#discard(id);
+          this.#discard(view, id);
           this.#giveUp(view);
         } else this.#restart(view, { head, listing: { id, resourceVersion: head.resourceVersion }, events: [] });
       },
-      discard: (): void => this.#discard(id),
+      discard: (): void => this.#discard(view, id),
     };
   }
 
@@ -118,13 +140,15 @@ export class Store {
       this.#giveUp(view);
       return;
     }
-    const pending = this.#views.get(view) ?? { head, events: [] };
+    const lane = this.#laneOf(view);
+    const batch = this.#batches[lane];
+    const pending = batch.views.get(view) ?? { head, events: [] };
     if (!pending.head) return;
     pending.head = head;
     for (const entry of events) pending.events.push(entry);
-    this.#pendingBytes += bytes;
-    this.#views.set(view, pending);
-    this.#schedule(this.#pendingBytes > 8 * SEGMENT_BYTES);
+    batch.bytes += bytes;
+    batch.views.set(view, pending);
+    this.#schedule(lane, batch.bytes > 8 * SEGMENT_BYTES);
   }
 
   remove(view: string): void {
@@ -133,46 +157,70 @@ export class Store {
 
   /** Removes views at once. It is a guest's only write, and a running hub notices it within seconds. */
   async purge(views: readonly string[]): Promise<void> {
-    await this.#thread.call('commit', [[], views.map((id) => ({ id }))]);
+    await this.#thread.call('other', 'commit', [[], views.map((id) => ({ id }))]);
   }
 
   /** The view as of this call, writes that still waited included. */
   read(view: string): Promise<ViewLog> {
-    if (this.#views.has(view)) void this.#commit();
-    return unlessStalled(this.#thread.call('read', [view]), 5 * STALL_MS);
+    const lane = this.#commitPending(view);
+    const maxBytes = lane === 'vital' || this.#guest ? undefined : MAX_OTHER_VIEW_BYTES;
+    return this.#thread.unlessStalled(() => this.#thread.call(lane, 'read', [view, maxBytes]), 5 * STALL_MS);
   }
 
   /** Rejects where the view's copy in the file is not whole. */
   verify(view: string): Promise<void> {
-    if (this.#views.has(view)) void this.#commit();
-    return this.#thread.call('verify', [view]);
+    const lane = this.#commitPending(view);
+    return this.#thread.unlessStalled(() => this.#thread.call(lane, 'verify', [view]), STALL_MS);
   }
 
   /** Resolves once everything so far is on disk. */
   async flush(): Promise<void> {
-    const failure = this.#thread.delay > STALL_MS ? stalled() : await unlessStalled(this.#commit(), STALL_MS);
-    if (failure) throw failure;
+    await Promise.all([this.#flush('vital'), this.#flush('other')]);
+  }
+
+  /** Resolves once the tables and the node's views so far are on disk. It does not wait for pods' views. */
+  flushVital(): Promise<void> {
+    return this.#flush('vital');
   }
 
   async close(): Promise<void> {
     clearInterval(this.#checkTimer);
-    const closed = this.#commit().then(() => this.#thread.call('close', []));
-    await unlessStalled(closed, STALL_MS).catch((error) => this.#report(error));
+    const committed = Promise.all([this.#commit('vital'), this.#commit('other')]);
+    const close = (): Promise<void> => committed.then(() => this.#thread.call('other', 'close', []));
+    await this.#thread.unlessStalled(close, STALL_MS).catch((error) => this.#report(error));
     this.#listener = undefined;
-    clearTimeout(this.#commitTimer);
+    for (const { timer } of Object.values(this.#batches)) clearTimeout(timer);
     this.#thread.stop();
+  }
+
+  #laneOf(view: string): Lane {
+    return this.#listener?.isVital?.(view) ? 'vital' : 'other';
+  }
+
+  /** Sends the view's waiting writes ahead of whatever its lane is asked next. */
+  #commitPending(view: string): Lane {
+    const lane = this.#laneOf(view);
+    if (this.#batches[lane].views.has(view)) void this.#commit(lane);
+    return lane;
+  }
+
+  async #flush(lane: Lane): Promise<void> {
+    const failure = await this.#thread.unlessStalled(() => this.#commitNext(lane), STALL_MS);
+    if (failure) throw failure;
   }
 
   #touch(table: string, key: string): void {
     this.#records.set(`${table}/${key}`, [table, key]);
-    this.#schedule();
+    this.#schedule('vital');
   }
 
   #restart(view: string, pending: PendingView): void {
-    const superseded = this.#views.get(view)?.listing;
-    if (superseded) this.#discard(superseded.id);
-    this.#views.set(view, pending);
-    this.#schedule();
+    const lane = this.#laneOf(view);
+    const { views } = this.#batches[lane];
+    const superseded = views.get(view)?.listing;
+    if (superseded) this.#discard(view, superseded.id);
+    views.set(view, pending);
+    this.#schedule(lane);
   }
 
   #giveUp(view: string): void {
@@ -181,7 +229,8 @@ export class Store {
   }
 
   #overflows(bytes: number, vital: boolean): boolean {
-    return this.#backlogBytes + this.#pendingBytes + bytes > MAX_BACKLOG_BYTES[vital ? 'vital' : 'other'];
+    const pending = this.#batches.vital.bytes + this.#batches.other.bytes;
+    return this.#backlogBytes + pending + bytes > MAX_BACKLOG_BYTES[vital ? 'vital' : 'other'];
   }
 
   #sendStaged(id: number, view: string, packed: ArrayBuffer, part: Part): void {
@@ -189,45 +238,54 @@ export class Store {
     const bytes = packed.byteLength + 1024;
     this.#backlogBytes += bytes;
     this.#thread
-      .call('stage', [id, view, packed, part], [packed])
+      .call(this.#laneOf(view), 'stage', [id, view, packed, part], [packed])
       .catch((error) => this.#report(error))
       .finally(() => {
         this.#backlogBytes -= bytes;
       });
   }
 
-  #discard(listing: number): void {
-    this.#thread.call('discard', [listing]).catch((error) => this.#report(error));
+  #discard(view: string, listing: number): void {
+    this.#thread.call(this.#laneOf(view), 'discard', [listing]).catch((error) => this.#report(error));
   }
 
-  #schedule(now = false): void {
-    if (now && this.#thread.delay === 0) void this.#commit();
-    else this.#commitTimer ??= setTimeout(() => void this.#committing.then(() => this.#commit()), COMMIT_DELAY_MS);
+  #schedule(lane: Lane, now = false): void {
+    if (now && !this.#thread.busy) void this.#commit(lane);
+    else this.#batches[lane].timer ??= setTimeout(() => void this.#commitNext(lane), COMMIT_DELAY_MS);
+  }
+
+  /** All who ask while a commit is under way share the one after it, so many cost no more syncs than one. */
+  async #commitNext(lane: Lane): Promise<unknown> {
+    await this.#batches[lane].committing;
+    return this.#commit(lane);
   }
 
   /** Resolves to what went wrong, if anything did. */
-  #commit(): Promise<unknown> {
-    clearTimeout(this.#commitTimer);
-    this.#commitTimer = undefined;
-    if (!this.#guest && (this.#records.size > 0 || this.#views.size > 0)) this.#committing = this.#send();
-    return this.#committing;
+  #commit(lane: Lane): Promise<unknown> {
+    const batch = this.#batches[lane];
+    clearTimeout(batch.timer);
+    batch.timer = undefined;
+    const waiting = batch.views.size > 0 || (lane === 'vital' && this.#records.size > 0);
+    if (waiting && !this.#guest) batch.committing = this.#send(lane);
+    return batch.committing;
   }
 
-  async #send(): Promise<unknown> {
-    const keys = [...this.#records];
+  async #send(lane: Lane): Promise<unknown> {
+    const batch = this.#batches[lane];
+    const keys = lane === 'vital' ? [...this.#records] : [];
     const records = keys.map(([, [table, key]]): TableRecord => [table, key, this.table(table).get(key)]);
-    const views = [...this.#views].map(([id, { head, listing, events }]): ViewWrite => {
+    const views = [...batch.views].map(([id, { head, listing, events }]): ViewWrite => {
       return { id, head, listing, events: events.length > 0 ? pack(events).buffer : undefined };
     });
-    const bytes = this.#pendingBytes;
+    const { bytes } = batch;
     // Until the file is open they stay noted, so that what the last run left does not overwrite them.
-    if (this.#opened) this.#records = new Map();
-    this.#views = new Map();
-    this.#pendingBytes = 0;
+    if (this.#opened && lane === 'vital') this.#records = new Map();
+    batch.views = new Map();
+    batch.bytes = 0;
     this.#backlogBytes += bytes;
     try {
       const buffers = views.flatMap(({ events }) => events ?? []);
-      const { storedBytes, lost } = await this.#thread.call('commit', [records, views], buffers);
+      const { storedBytes, lost } = await this.#thread.call(lane, 'commit', [records, views], buffers);
       for (const [id, size] of storedBytes) this.#listener?.stored(id, size);
       for (const id of lost) this.#listener?.lost(id, new Error('it is damaged, or too large'));
       if (this.problem) this.#recover();
@@ -246,12 +304,12 @@ export class Store {
   }
 
   async #check(): Promise<void> {
-    if (this.#thread.delay > 0) {
-      if (this.#thread.delay > STALL_MS) this.#report(stalled());
+    if (this.#thread.busy) {
+      if (this.#thread.silence > STALL_MS) this.#report(new StallError());
       return;
     }
     try {
-      const snapshot = await this.#thread.call('check', [this.#listener?.canRefill() ?? false]);
+      const snapshot = await this.#thread.call('other', 'check', [this.#listener?.canRefill() ?? false]);
       if (snapshot) this.#adopt(snapshot);
       // Only a write shows that the disk takes writes again.
       if (this.problem) this.table<number>('store').set('probe', Date.now());

@@ -1,4 +1,5 @@
 import { NODE } from '../callers/identity.ts';
+import { join } from '../views/catalog.ts';
 import type { View } from '../views/view.ts';
 import { nameOfNeed } from './needs.ts';
 import { isKubelets } from './node-pods.ts';
@@ -8,6 +9,8 @@ const UNUSED_SECONDS = 24 * 3600;
 const SECRET_UNUSED_SECONDS = 30;
 export const MAX_VIEWS = 20_000;
 export const MAX_VIEWS_PER_CALLER = 1000;
+/** Of each resource, how many of kubelet's views may stay only because a pod of their time is still there. */
+const MAX_OUTSTAYING = 512;
 /** Evicting a little more than needed keeps it rare. */
 const EVICT_TO = 0.9;
 
@@ -17,6 +20,9 @@ export interface Reliance {
   readonly objects: ReadonlySet<string>;
   readonly users: ReadonlySet<string>;
   readonly hasVolumes: boolean;
+  readonly namespaces: ReadonlySet<string>;
+  /** The views' `sequence` from before the oldest of the pods came. Infinite where there is none. */
+  readonly since: number;
 }
 
 export function isReliedOn(view: View, { objects, users, hasVolumes }: Reliance): boolean {
@@ -26,6 +32,25 @@ export function isReliedOn(view: View, { objects, users, hasVolumes }: Reliance)
   if (scope.resource === 'csinodes') return true;
   // kubelet gets one to mount a CSI volume. Its name is a hash, which does not say for which.
   return scope.resource === 'volumeattachments' ? hasVolumes : objects.has(nameOfNeed(scope));
+}
+
+/**
+ * kubelet reads some things only when it or a pod starts, and each version adds to them. So what it has read stays while
+ * a pod that was then on the node remains. Secrets stay only for a pod that names them, and pods are in the list.
+ */
+export function keptForNextBoot(views: readonly View[], reliance: Reliance): Set<View> {
+  const byResource = new Map<string, Set<View>>();
+  for (const view of views) {
+    const { group, resource } = view.head.subject.scope;
+    if (!isKubelets(view) || view.head.sequence <= reliance.since || isReliedOn(view, reliance)) continue;
+    if (group !== '' || (resource !== 'secrets' && resource !== 'pods')) join(byResource, `${group}/${resource}`, view);
+  }
+  // Beside one pod that stays for years, short-lived ones would leave their objects without end.
+  const mayMatter = ({ head: { subject } }: View): number =>
+    Number(subject.scope.namespace === '' || reliance.namespaces.has(subject.scope.namespace));
+  const mostUseful = (alike: Set<View>): View[] =>
+    [...alike].sort((a, b) => mayMatter(b) - mayMatter(a) || b.head.usedAt - a.head.usedAt).slice(0, MAX_OUTSTAYING);
+  return new Set([...byResource.values()].flatMap(mostUseful));
 }
 
 /** Without kubelet's pod list nobody knows what a pod needs, so all that one might need stays. */

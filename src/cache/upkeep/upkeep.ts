@@ -3,18 +3,29 @@ import type { Log } from '../../telemetry.ts';
 import type { Callers } from '../callers/callers.ts';
 import { accountUser, NODE } from '../callers/identity.ts';
 import type { RelistPace } from '../recording/relist-pace.ts';
+import type { Store } from '../store/store.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
+import { Arrivals } from './arrivals.ts';
 import { type Need, nameOfNeed, needsOf, type PodNeeds } from './needs.ts';
 import type { NodePods } from './node-pods.ts';
 import { type Cached, withNeedsBehind } from './pod-needs.ts';
 import { Refresher } from './refresher.ts';
-import { hasExpired, isReliedOn, MAX_VIEWS, MAX_VIEWS_PER_CALLER, overLimit, type Reliance } from './retention.ts';
+import {
+  hasExpired,
+  isReliedOn,
+  keptForNextBoot,
+  MAX_VIEWS,
+  MAX_VIEWS_PER_CALLER,
+  overLimit,
+  type Reliance,
+} from './retention.ts';
 
 /** Each view's copy on disk is checked this often. */
 const VERIFY_SECONDS = 3600;
 
 export interface UpkeepContext {
+  readonly store?: Store;
   readonly views: Views;
   readonly pods: NodePods;
   readonly callers: Callers;
@@ -31,6 +42,7 @@ export class Upkeep {
 
   readonly #context: UpkeepContext;
   readonly #refresher: Refresher;
+  readonly #arrivals: Arrivals;
   #reliance: Reliance | undefined;
   /** By uid and resourceVersion, as of one `edition` of the pod list. */
   #pods: { readonly edition?: number; readonly needs: Map<string, PodNeeds> } = { edition: -1, needs: new Map() };
@@ -40,6 +52,7 @@ export class Upkeep {
   constructor(context: UpkeepContext) {
     this.#context = context;
     this.#refresher = new Refresher(context.views, context.recorded);
+    this.#arrivals = new Arrivals(context.store?.table('pod-arrivals') ?? new Map(), context.views.sequence);
   }
 
   /** The link has been up for this much longer. */
@@ -50,6 +63,7 @@ export class Upkeep {
     const needs = await this.#survey(seconds);
     const all = views.catalog.all();
     const sources = new Set(all.map(({ head }) => head.source));
+    const kept = this.#reliance && keptForNextBoot(all, this.#reliance);
     for (const view of all) {
       const pinned = views.memory.pinned.has(view.id);
       if (pinned || views.watchers(view.id) > 0 || sources.has(view.id)) views.use(view);
@@ -58,7 +72,7 @@ export class Upkeep {
         if (view.head.ofPod || view.head.subject.owner === NODE.owner) continue;
         view.head.ofPod = true;
         views.save(view);
-      } else if (hasExpired(view, this.#reliance, views.onlineSeconds)) views.remove(view);
+      } else if (!kept?.has(view) && hasExpired(view, this.#reliance, views.onlineSeconds)) views.remove(view);
     }
     if (needs) await this.#refresher.tend(needs);
     if (this.#unverified.length === 0 && views.onlineSeconds % VERIFY_SECONDS < seconds) this.#unverified = all;
@@ -114,6 +128,7 @@ export class Upkeep {
   async #survey(seconds: number): Promise<Map<string, Need> | undefined> {
     const { views, pods, callers, cached } = this.#context;
     const { view } = pods;
+    const { sequence } = views;
     if (view && !view.head.behind && view.edition !== this.#pods.edition) {
       const content = await views.content(view);
       if (!content) return undefined;
@@ -134,12 +149,15 @@ export class Upkeep {
       cached,
     );
     const named = new Map(needs.map((need) => [nameOfNeed(need), need]));
+    const uids = new Set(here.map(({ uid }) => uid));
     this.#reliance = {
+      since: this.#arrivals.earliest(uids, sequence),
+      namespaces: new Set(here.map((pod) => pod.namespace)),
       objects: new Set([...named.keys(), ...here.flatMap((pod) => pod.devices)]),
       hasVolumes: needs.some(({ resource }) => resource === 'persistentvolumes'),
       users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
     };
-    callers.pods.keep(new Set(here.map(({ uid }) => uid)), seconds);
+    callers.pods.keep(uids, seconds);
     return named;
   }
 }

@@ -1,13 +1,20 @@
 import { compareVersions } from '../../kube/resource-version.ts';
 import type { Log } from '../../telemetry.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
+import { NODE } from '../callers/identity.ts';
 import type { StoredView } from '../store/protocol.ts';
 import { DamageError } from '../store/seal.ts';
 import type { Store } from '../store/store.ts';
+import { StallError } from '../store/thread.ts';
+import { isKubeletsPodList } from '../upkeep/node-pods.ts';
 import { detached } from './content.ts';
 import { keyOf } from './scope.ts';
+import { isVital } from './subject.ts';
 import { replay, type View, type ViewHead } from './view.ts';
 import type { Views } from './views.ts';
+
+/** How `idOf` begins for a view of the node. */
+const NODES_IDS = `[${JSON.stringify(NODE.owner)},`;
 
 /** The views' copies on disk: reading them back, and what becomes of a view whose copy is lost. */
 export class Copies {
@@ -19,6 +26,7 @@ export class Copies {
   readonly #views: Views;
   readonly #store: Store;
   readonly #log: Log;
+  readonly #reported = new WeakSet<View>();
   #canRefill = (): boolean => false;
 
   constructor(views: Views, store: Store, log: Log) {
@@ -31,6 +39,7 @@ export class Copies {
     this.#canRefill = canRefill;
     return this.#store.open({
       canRefill,
+      isVital: (id) => id.startsWith(NODES_IDS),
       found: (views, first) => this.#found(views, first),
       lost: (id, error) => this.#lose(this.#views.catalog.get(id), error),
       recovered: (missed): void => {
@@ -84,8 +93,11 @@ export class Copies {
   /** In an outage only damage costs a view: a disk that failed this read may answer the next. */
   #unreadable(view: View, error: Error): 'failed' {
     view.loading = undefined;
+    // The store reports a hung disk itself, and the copy is none the worse for it.
+    if (error instanceof StallError) return 'failed';
     if (error instanceof DamageError || this.#canRefill()) this.#lose(view, error);
-    else this.#log.error({ problem: error.message }, 'the cache cannot be read');
+    else if (!this.#reported.has(view)) this.#log.error({ problem: error.message }, 'the cache cannot be read');
+    this.#reported.add(view);
     return 'failed';
   }
 
@@ -99,19 +111,36 @@ export class Copies {
     this.#views.alert(view.id);
   }
 
+  #inherit(view: View, storedBytes: number): void {
+    // It is the last whole state, and the node cannot boot without it. Whether it is too old for that is for
+    // kubelet's directories to say. A kubelet that has run on, and is ahead of it, shows that with its next watch.
+    if (isKubeletsPodList(view)) view.head.behind = undefined;
+    this.#views.inherit(view);
+    this.resize(view, storedBytes);
+  }
+
+  /** This run counted from 0, so its views would pass for older than the inherited ones, and for long unused. */
+  #putAhead(recorded: View[]): void {
+    for (const view of recorded.sort((a, b) => a.head.sequence - b.head.sequence)) {
+      view.head.sequence = ++this.#views.sequence;
+      this.#views.use(view);
+    }
+  }
+
   #found(stored: StoredView[], first: boolean): void {
+    // The store has opened late, and this run has recorded what it could.
+    const recorded = first ? this.#views.catalog.all() : [];
     const missing = new Set(this.#views.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
     for (const { id, head, storedBytes } of stored) {
       const known = this.#views.catalog.get(id);
       // A copy of another size is from another time, and what is appended to it would leave a gap.
       if (known?.storedBytes === storedBytes) missing.delete(known);
       else if (known ? known.unsaved : !first) this.#store.remove(id);
-      else if (!known) {
-        const view: View = { id, head: head as ViewHead, storedBytes: 0 };
-        this.#views.inherit(view);
-        this.resize(view, storedBytes);
-      }
+      // The server may have refused a pod meanwhile, when there was no view to withdraw.
+      else if (!known && recorded.length > 0 && !isVital((head as ViewHead).subject)) this.#store.remove(id);
+      else if (!known) this.#inherit({ id, head: head as ViewHead, storedBytes: 0 }, storedBytes);
     }
+    this.#putAhead(recorded);
     for (const view of missing) {
       if (this.#views.memory.pinned.has(view.id) || (view.head.source && this.#views.watchers(view.id) > 0))
         this.#lose(view);

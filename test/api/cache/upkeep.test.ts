@@ -96,13 +96,13 @@ async function startPod() {
 test('what a pod needs stays for as long as the pod, its Secrets go soon after it, and the rest after a day', async () => {
   node = await cacheInProcess();
   const { object, reads, kept } = await startPod();
-  await node.ask('/version');
+  await node.ask('/version', { agent: 'kube-proxy' });
   await node.pass(1);
   await node.pass(day - 10);
   expect(node.cache.report().views).toBeGreaterThan(Object.keys(reads).length + 1);
   await node.ask(node.ownPods);
   await node.pass(10);
-  expect((await node.offline('/version')).status).toBe(503);
+  expect((await node.offline('/version', { agent: 'kube-proxy' })).status).toBe(503);
   expect(await kept()).toEqual(Object.keys(reads));
 
   await admin.delete(object);

@@ -4,7 +4,8 @@ import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import Sqlite from 'libsql';
-import { Disk } from '../../../src/cache/store/disk.ts';
+import { Database } from '../../../src/cache/store/database.ts';
+import { Disk, type Preemption } from '../../../src/cache/store/disk.ts';
 import { type Entry, pack, removes, unpack } from '../../../src/cache/store/entries.ts';
 import type { StoreOptions } from '../../../src/cache/store/protocol.ts';
 import { tempDir, times } from '../../support/index.ts';
@@ -19,9 +20,9 @@ const entry = (change: Entry['change'], key: string, text: string): Entry => ({
 });
 const noise = (bytes: number) => randomBytes(bytes).toString('base64');
 
-function open(options: Partial<StoreOptions> = {}) {
+function open(options: Partial<StoreOptions> = {}, preemption?: Preemption) {
   const { directory = tempDir() } = options;
-  const disk = new Disk({ ...options, directory });
+  const disk = new Disk({ ...options, directory }, preemption);
   const snapshot = disk.check(true)!;
   let version = 0;
   return {
@@ -105,6 +106,99 @@ test('endless events do not grow a view', () => {
   expect(Math.max(...sizes)).toBeLessThan(40_000);
 });
 
+/** 1.7 MB, of which one object changes again and again and compresses to almost nothing. */
+const repetitive = (version: number) => `${version}`.padEnd(1 << 20, 'x');
+
+test('updates of an object that compresses well do not grow what a read holds', () => {
+  const store = open();
+  const other = noise(500_000);
+  store.list('view', { other, large: repetitive(0) });
+  for (let version = 1; version <= 30; version++) {
+    store.append('view', [entry('MODIFIED', 'large', repetitive(version))]);
+    expect(rawBytesOnDisk(store)).toBeLessThan(6 << 20);
+  }
+  expect(store.read('view')).toEqual({ other, large: repetitive(30) });
+});
+
+/** Works on the view's manifest, as another version would. */
+function withManifest<T>({ directory }: { directory: string }, work: (manifest: any, db: Database) => T) {
+  const db = new Database({ directory });
+  const manifest = JSON.parse(db.get('views', db.name('view'))!.toString());
+  return work(manifest, db);
+}
+const rawBytesOnDisk = (store: { directory: string }) => withManifest(store, ({ rawBytes }) => rawBytes);
+
+test('a log that an earlier version let grow is read at the size of its objects, and its next write shortens it', () => {
+  const store = open();
+  store.list('view', { kept: 'a', gone: 'b' });
+  const setBase = (baseRawBytes?: number) =>
+    withManifest(store, (manifest, db) =>
+      db.put('views', db.name('view'), Buffer.from(JSON.stringify({ ...manifest, baseRawBytes }))),
+    );
+  setBase(1 << 30);
+  for (let version = 1; version <= 30; version++)
+    store.append('view', [entry('MODIFIED', 'large', repetitive(version))]);
+  store.append('view', [entry('DELETED', 'gone', '')]);
+  setBase(undefined);
+  expect(rawBytesOnDisk(store)).toBeGreaterThan(30 << 20);
+
+  const { entries, historyFrom, head } = store.disk.read('view');
+  expect(entries.byteLength).toBeLessThan(1.1 * 2 ** 20);
+  expect(historyFrom).toBe(head.resourceVersion);
+  expect(store.read('view')).toEqual({ kept: 'a', large: repetitive(30) });
+  store.append('view', [entry('MODIFIED', 'kept', 'c')]);
+  expect(rawBytesOnDisk(store)).toBeLessThan(1.1 * 2 ** 20);
+  expect(store.read('view')).toEqual({ kept: 'c', large: repetitive(30) });
+});
+
+test('a view over the limit of a read is refused, and stays on disk', () => {
+  const store = open();
+  store.list('view', { large: repetitive(0) });
+  expect(() => store.disk.read('view', 1000)).toThrow('the limit');
+  expect(store.read('view')).toEqual({ large: repetitive(0) });
+});
+
+test('wherever a write is interrupted, the file holds the view as it was before or after, and the other write too', () => {
+  const directory = tempDir();
+  const states = new Set<string>();
+  let inside = true;
+  let pauses = 0;
+  const run = () => {
+    inside = true;
+    store.disk.commit([['pauses', `${++pauses}`, true]], []);
+    states.add(
+      Object.values(open({ directory, guest: true }).read('view'))
+        .map((text) => text[0])
+        .join(''),
+    );
+    inside = false;
+  };
+  const store = open({ directory }, { isWanted: () => !inside, run });
+  const objects = (mark: string) => Object.fromEntries(times(3, (i) => [`${i}`, mark + noise(250_000)]));
+  store.list('view', objects('a'));
+  inside = false;
+  store.list('view', objects('b'));
+  for (const mark of 'cd') {
+    store.append(
+      'view',
+      Object.entries(objects(mark)).map(([key, text]) => entry('MODIFIED', key, text)),
+    );
+  }
+  store.disk.verify('view');
+  expect(states).toEqual(new Set(['aaa', 'bbb', 'ccc', 'ddd']));
+  expect(open({ directory }).snapshot.records).toHaveLength(pauses);
+});
+
+test('segments that a crash left without their view are removed once the store is idle', () => {
+  const store = open();
+  store.list('view', { a: 'kept' });
+  const sqlite = new Sqlite(store.file);
+  sqlite.exec("INSERT INTO segments VALUES ('orphan/00000000', zeroblob(64))");
+  times(30, () => store.disk.check(false));
+  expect(sqlite.prepare('SELECT count(*) FROM segments').raw().get()).toEqual([1]);
+  expect(store.read('view')).toEqual({ a: 'kept' });
+});
+
 test('a list that another one overtook is given up rather than mixed with it', () => {
   const store = open();
   store.list('view', { a: 'same', b: 'old' });
@@ -137,6 +231,7 @@ test('a segment that a lost write brings back makes its view unknown, though its
   store.list('view', { a: 'old' });
   const sqlite = new Sqlite(store.file);
   sqlite.exec('CREATE TABLE earlier AS SELECT * FROM segments');
+  store.disk.commit([], [{ id: 'view' }]);
   store.list('view', { b: 'new' });
   sqlite.exec('REPLACE INTO segments SELECT * FROM earlier');
   expect(() => store.read('view')).toThrow('from another time');
