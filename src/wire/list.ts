@@ -11,8 +11,8 @@ export type { ListHead };
 
 export interface ListObserver {
   items(batch: RawObject[]): void;
-  /** Only for a whole, well-formed list, and before the body ends. */
-  end(head: ListHead): void;
+  /** Only for a whole, well-formed list. The body ends once this has settled. */
+  end(head: ListHead): unknown;
   /** In every other case once reading began, even where the body goes on to its end. */
   abandoned?(): void;
 }
@@ -130,7 +130,7 @@ export class ListBody implements AsyncIterable<Buffer> {
         if (bytes && bytes.length > 0) yield bytes;
       }
       const head = this.#source.head();
-      while (head && waiting.length > 0) waiting.shift()?.end(head);
+      while (head && waiting.length > 0) await waiting.shift()?.end(head);
     } finally {
       for (const observer of waiting) observer.abandoned?.();
     }
