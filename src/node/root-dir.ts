@@ -7,7 +7,7 @@ import type { Log } from '../telemetry.ts';
 
 /** Faults of the disk, which the hub works through. Any other is a fault of the setting. */
 const DISK_FAULTS = ['EROFS', 'ENOSPC', 'EDQUOT', 'EIO'];
-const OWN_ENTRIES = ['pki', 'cache', 'lost+found'];
+const OWN_ENTRIES = ['pki', 'cache', 'doctor.sock', 'lost+found'];
 
 /** Makes the directory, private, and holds it until the process ends. */
 export async function claimRootDir(dir: string, log: Log): Promise<void> {

@@ -1,4 +1,4 @@
-import { createHash, createHmac } from 'node:crypto';
+import { createHash, createHmac, type X509Certificate } from 'node:crypto';
 import type { Cluster, Credential, CredentialSource } from '../../kube/credentials.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
@@ -55,12 +55,16 @@ export async function discoverCa(
   return pinned(offered.cluster.ca ?? '', pins);
 }
 
+/** As kubeadm writes it. A CA that is issued again with the same key keeps it. */
+export function pinOf({ publicKey }: X509Certificate): string {
+  return `sha256:${createHash('sha256')
+    .update(publicKey.export({ type: 'spki', format: 'der' }))
+    .digest('hex')}`;
+}
+
 /** Those of the CAs whose public keys are pinned; all of them where there are no pins. */
 export function pinned(ca: string, pins: readonly string[]): string {
-  const offered = certificatesIn(ca).map((certificate) => {
-    const key = certificate.publicKey.export({ type: 'spki', format: 'der' });
-    return { certificate, pin: `sha256:${createHash('sha256').update(key).digest('hex')}` };
-  });
+  const offered = certificatesIn(ca).map((certificate) => ({ certificate, pin: pinOf(certificate) }));
   const trusted = offered.filter(({ pin }) => pins.length === 0 || pins.includes(pin));
   if (trusted.length > 0) return trusted.map(({ certificate }) => certificate).join('');
   throw new Error(`the cluster's CA (${offered.map(({ pin }) => pin)}) matches no --discovery-token-ca-cert-hash`);

@@ -40,8 +40,8 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   readonly cluster: Cluster;
   /** From the settings, else from the credentials. */
   readonly nodeName: string | undefined;
+  readonly followed: FollowedLogin;
   readonly #setting: string;
-  readonly #followed: FollowedLogin;
   readonly #log: Log;
   readonly #plugin: ExecPlugin | undefined;
   readonly #own: KeptCertificate | undefined;
@@ -67,7 +67,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     this.nodeName =
       options.nodeName ?? (credential.cert ? nodeNameIn(credential.cert) : /^system:node:(.+)$/.exec(user ?? '')?.[1]);
     this.#setting = setting;
-    this.#followed = followed;
+    this.followed = followed;
     this.#log = log;
     this.#plugin = exec && new ExecPlugin(exec, log);
 
@@ -107,7 +107,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     this.#plugin?.rejected(credential);
     this.#own?.rejected(credential);
     if (serverTime > this.#expiry(credential)) this.#lapsed.add(credential);
-    this.#rereading ??= this.#followed.refresh().then(() => {
+    this.#rereading ??= this.followed.refresh().then(() => {
       this.#rereading = undefined;
     });
   }
@@ -141,7 +141,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   }
 
   close(): void {
-    this.#followed.close();
+    this.followed.close();
     this.#plugin?.close();
     this.#own?.close();
   }
@@ -160,7 +160,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   }
 
   #given(): Credential | undefined {
-    const { credential, problem } = this.#followed.login;
+    const { credential, problem } = this.followed.login;
     return problem ? undefined : credential;
   }
 
@@ -187,7 +187,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     const best = this.#best();
     const what = best
       ? `the node's client certificate expired at ${new Date(this.#expiry(best)).toISOString()}`
-      : this.#followed.login.problem;
+      : this.followed.login.problem;
     const token = 'a new token from `kubeadm token create`';
     if (!this.#own) {
       return `${what}; put a new certificate where ${this.#setting} finds it, or restart outpost with --join-token and ${token}`;

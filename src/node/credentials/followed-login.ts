@@ -8,6 +8,10 @@ const POLL_MS = 2000;
 /** A login that is read again whenever one of its files changes. */
 export class FollowedLogin {
   login: Login = { cluster: { servers: [] }, credential: {} };
+  /** The last reading lacked the kubeconfig itself, or its CA. `login` is then an earlier one. */
+  missing = false;
+  /** Called after each reading but the first. */
+  onReading: (() => void) | undefined;
   readonly #load: (read: Read) => Promise<Login>;
   readonly #log: Log;
   readonly #files = new Set<string>();
@@ -27,7 +31,7 @@ export class FollowedLogin {
 
   /** Never rejects. */
   readonly refresh = (): Promise<void> => {
-    this.#reading = this.#reading.then(() => this.#reload());
+    this.#reading = this.#reading.then(() => this.#reload()).then(() => this.onReading?.());
     return this.#reading;
   };
 
@@ -46,12 +50,14 @@ export class FollowedLogin {
   async #reload(): Promise<void> {
     try {
       const login = await this.#load(this.#read);
+      this.missing = false;
       if (login.problem && !this.login.problem) throw new Error(login.problem);
       this.#complaint = undefined;
       if (JSON.stringify(login) === JSON.stringify(this.login)) return;
       this.login = login;
       this.#log.info({}, 'the credentials on disk have changed');
     } catch (error) {
+      if ((error as NodeJS.ErrnoException).code === 'ENOENT') this.missing = true;
       const reason = (error as Error).message;
       if (reason !== this.#complaint) this.#log.warn({ reason }, 'cannot read the credentials; keeping the last ones');
       this.#complaint = reason;
