@@ -1,4 +1,4 @@
-import type { Body } from './body.ts';
+import type { Body, Meter } from './body.ts';
 import type { Question } from './request.ts';
 
 /** Names are in lower case. Hop-by-hop headers, `host` and `authorization` are never among them. */
@@ -24,6 +24,8 @@ export interface ApiRequest extends Question {
   readonly waitForLink?: boolean;
   /** Asked only to learn what an outage would do. It never reaches a server, and nothing is counted, kept or queued. */
   readonly rehearsal?: boolean;
+  /** A stage that keeps more than a few kilobytes for the request says so here. The node's requests have none. */
+  readonly meter?: Meter;
 }
 
 export interface ApiResponse {
@@ -31,6 +33,8 @@ export interface ApiResponse {
   readonly headers: Headers;
   /** A stage that does not pass a body on reads it to its end, or aborts the request that it belongs to. */
   readonly body: Body;
+  /** The request's, on an answer from a server, so that whatever reads the body can count what it keeps. */
+  readonly meter?: Meter;
 }
 
 /** Rejects with a `StatusError` for the client to see; with an `UnreachableError` when no server answered. */
