@@ -5,6 +5,7 @@ import type { ConfigMap, Container, Node, Pod, Service } from 'kubernetes-types/
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
 import { type Changes, readIfPresent } from './changes.ts';
+import { stopPod } from './hooks.ts';
 import type { RunningContainer, Runtime } from './runtime.ts';
 
 const ANSWER_MS = 30_000;
@@ -31,6 +32,14 @@ export class KubeletView {
 
   node(): Promise<Node> {
     return this.get(`/api/v1/nodes/${encodeURIComponent(this.#nodeName)}`);
+  }
+
+  unannotate(key: string): Promise<Node> {
+    return callJson(this.#handle, 'PATCH', `/api/v1/nodes/${encodeURIComponent(this.#nodeName)}`, {
+      signal: AbortSignal.timeout(ANSWER_MS),
+      headers: { 'content-type': 'application/merge-patch+json' },
+      json: { metadata: { annotations: { [key]: null } } },
+    });
   }
 
   async leaseVersion(): Promise<string | undefined> {
@@ -99,7 +108,11 @@ export async function restartPods(
         return readIfPresent(join(dir, 'ca.crt')) === roots.data?.['ca.crt'];
       });
     }
-    await changes.make(`restart ${pod}`, () => runtime.stopPod(old, spec.terminationGracePeriodSeconds ?? 30));
+    await changes.make(`restart ${pod}`, async () => {
+      // Its address may have changed while the pods before it restarted.
+      const current = (await view.pods()).get(uid) ?? { spec };
+      await stopPod(current, old, runtime, (line) => changes.say(line));
+    });
     await changes.waitUntil(`${pod} runs again`, async () => {
       const fresh = (await runtime.running(uid)).filter(({ sandbox }) => sandbox !== old[0]?.sandbox);
       return spec.containers.every(({ name }) => !has(old, name) || has(fresh, name));

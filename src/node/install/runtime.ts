@@ -13,6 +13,8 @@ const { root: messages } = protobuf.parse(`
   message Container { string id = 1; string sandbox = 2; map<string, string> labels = 8; }
   message ContainerStatusRequest { string id = 1; bool verbose = 2; }
   message ContainerStatusResponse { map<string, string> info = 2; }
+  message ExecSyncRequest { string id = 1; repeated string command = 2; int64 seconds = 3; }
+  message ExecSyncResponse { int32 code = 3; }
   message StopContainerRequest { string id = 1; int64 seconds = 2; }
   message StopContainerResponse {}
   message StopPodSandboxRequest { string sandbox = 1; }
@@ -78,10 +80,19 @@ export class Runtime {
     return running;
   }
 
-  /** Stops one pod's containers gracefully, then its sandbox, so that kubelet runs its init containers again too. */
-  async stopPod(containers: readonly RunningContainer[], seconds: number): Promise<void> {
-    await Promise.all(containers.map(({ id }) => this.#call('RuntimeService/StopContainer', { id, seconds }, seconds)));
-    await this.#call('RuntimeService/StopPodSandbox', { sandbox: containers[0]?.sandbox });
+  /** Resolves to the command's exit code. */
+  async exec(id: string, command: string[], seconds: number): Promise<number> {
+    const answer = await this.#call<{ code: number }>('RuntimeService/ExecSync', { id, command, seconds }, seconds);
+    return answer?.code ?? 0;
+  }
+
+  /** SIGTERM, and SIGKILL after `seconds`. */
+  async stopContainer(id: string, seconds: number): Promise<void> {
+    await this.#call('RuntimeService/StopContainer', { id, seconds }, seconds);
+  }
+
+  async stopSandbox(sandbox: string): Promise<void> {
+    await this.#call('RuntimeService/StopPodSandbox', { sandbox });
   }
 
   async hasImage(name: string): Promise<boolean> {
