@@ -21,7 +21,8 @@
 # cache-service-accounts: [shop/checkout]
 # cache-max-size: 256Mi
 
-# Keeps the key that seals the cache off the cache's disk. This path is that of a systemd credential named cache-key.
+# A key of your own for the cache, in place of the hub's, which a TPM seals where there is one.
+# This path is that of a systemd credential named cache-key.
 # cache-key-file: /run/credentials/outpost.service/cache-key
 
 # `outpost filters` lists the filters and their states.

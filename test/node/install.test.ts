@@ -12,7 +12,7 @@ import {
   startRig,
   tempDir,
 } from '../support/node/index.ts';
-import { kubeadmDropIn, startKubeletUnit } from './install/kubeadm-node.ts';
+import { kubeadmDropIn, mainPid, startKubeletUnit, startTpm } from './install/kubeadm-node.ts';
 
 jest.setTimeout(300_000);
 
@@ -26,10 +26,9 @@ let till: any;
 let batch: any;
 let untouched: string;
 
-const env = { PATH: `/usr/local/bin:${process.env.PATH}` };
-const outpost = (...args: string[]) => rig.attempt([...outpostCommand, ...args], { env });
-const systemctl = (...args: string[]) => rig.run(['/usr/local/bin/systemctl', ...args]);
-const pidOf = async (unit: string) => (await systemctl('show', `${unit}.service`)).trim();
+const outpost = (...args: string[]) => rig.attempt([...outpostCommand, ...args]);
+const systemctl = (...args: string[]) => rig.run(['systemctl', ...args]);
+const pidOf = (unit: string) => mainPid(rig, unit);
 const exists = async (path: string) => (await rig.attempt(['test', '-e', path])).code === 0;
 const hostOf = async (pod: any) => (await rig.inPod(pod, 'echo $KUBERNETES_SERVICE_HOST')).trim();
 const kubeletIsBehindHub = async () =>
@@ -48,6 +47,7 @@ async function succeed(...args: string[]) {
 async function expectNodeAsItWas() {
   expect(await files()).toBe(untouched);
   expect(await pidOf('outpost')).toBe('0');
+  expect(await rig.sh('ss -Hltn sport 10261')).toBe('');
   expect(await exists('/sys/class/net/hub-dummy0')).toBe(false);
   expect(await kubeletIsBehindHub()).toBe(false);
 }
@@ -59,17 +59,39 @@ function laterRelease(version: string) {
   symlinkSync(join(projectRoot, 'node_modules'), join(dir, 'node_modules'));
   const manifest = JSON.parse(readFileSync(join(projectRoot, 'package.json'), 'utf8'));
   writeFileSync(join(dir, 'package.json'), JSON.stringify({ ...manifest, version }));
-  return (...args: string[]) => rig.attempt([process.execPath, join(dir, 'dist/outpost.js'), ...args], { env });
+  return (...args: string[]) => rig.attempt([process.execPath, join(dir, 'dist/outpost.js'), ...args]);
 }
 
 /** Signals an install that would never finish, once it has printed `line`. Resolves to its exit code. */
 async function interruptInstall(signal: string, line: string, logName: string) {
-  const script =
-    'PATH=/usr/local/bin:$PATH; echo $$ >/run/install.pid; exec "$@" install --trusted-executables=nothing';
+  const script = 'echo $$ >/run/install.pid; exec "$@" install --trusted-executables=nothing';
   const installing = rig.spawn(['sh', '-c', script, 'sh', ...outpostCommand], logName);
   await installing.until(() => rig.logs(logName).includes(line));
   await rig.sh(`kill -${signal} $(cat /run/install.pid)`);
   return installing.exited;
+}
+
+/** Each of its containers notes in /var/lib/stops/NAME what happens to it as it stops. */
+function podWithHooks() {
+  const volumes = { stops: { hostPath: { path: '/var/lib/stops', type: 'DirectoryOrCreate' } } };
+  const pod = rig.pod({ name: 'till' }, { volumes, terminationGracePeriodSeconds: 20 });
+  const container = (name: string, preStop: object, script = '') => ({
+    ...pod.spec.containers[0],
+    name,
+    env: injectedEnv,
+    command: ['sh', '-c', `trap 'echo TERM >>/stops/${name}; exit' TERM; ${script} sleep 2147483647 & wait`],
+    lifecycle: { preStop },
+  });
+  const cgi = 'printf \'#!/bin/sh\\necho "hook $QUERY_STRING" >>/stops/web; echo\\n\' >/tmp/cgi-bin/drain';
+  const serve = `mkdir /tmp/cgi-bin; ${cgi}; chmod +x /tmp/cgi-bin/drain; httpd -p 8080 -h /tmp;`;
+  pod.spec.containers = [
+    container('main', { exec: { command: ['sh', '-c', 'echo hook >>/stops/main; exit 3'] } }),
+    {
+      ...container('web', { httpGet: { port: 'http', path: '/cgi-bin/drain?now' } }, serve),
+      ports: [{ name: 'http', containerPort: 8080 }],
+    },
+  ];
+  return pod;
 }
 
 async function hubStatus() {
@@ -84,7 +106,7 @@ beforeAll(async () => {
   });
   await startKubeletUnit(rig);
   await rig.cluster.serviceAccount('default', 'default');
-  till = await rig.cluster.admin.create(rig.pod({ name: 'till' }, { container: { env: injectedEnv } }));
+  till = await rig.cluster.admin.create(podWithHooks());
   batch = await rig.cluster.admin.create(rig.pod({ name: 'batch' }, { restartPolicy: 'Never' }));
   await Promise.all([till, batch].map((pod) => rig.podReady(pod)));
   untouched = await files();
@@ -99,7 +121,8 @@ test('a dry run shows every change and the containers that would restart, and ma
     `| kubeconfig: ${paths.kubeconfig}`,
     'would write /etc/systemd/system/outpost.service',
     `would write ${dropIn}`,
-    '$KUBELET_EXTRA_ARGS --kubeconfig=/etc/outpost/kubelet.conf --bootstrap-kubeconfig=\n',
+    '$KUBELET_EXTRA_ARGS $OUTPOST_KUBELET_ARGS\n',
+    '--kubeconfig=/etc/outpost/kubelet.conf --bootstrap-kubeconfig=',
     'would run systemctl restart kubelet.service',
     'kubelet itself would restart no container.',
     'would restart default/till',
@@ -166,35 +189,102 @@ test('it puts kubelet behind a confined hub, discards an old cache, and names th
   for (const name of ['cache.db.damaged', 'theirs']) await rig.write(`${rootDir}/cache/${name}`, '');
   const shown = await succeed('install', `--root-dir=${rootDir}`, '--annotate-node');
 
-  expect(shown).toContain('until they restart:\n  default/batch (main)\n  default/till (main)\n');
+  expect(shown).toContain('until they restart:\n  default/batch (main)\n  default/till (main, web)\n');
   expect(await kubeletIsBehindHub()).toBe(true);
   expect(await rig.read(paths.kubeconfig)).toBe(kubeconfig);
   expect(await exists(`${rootDir}/cache/cache.db.damaged`)).toBe(false);
-  expect(await rig.read(`/proc/${await pidOf('outpost')}/status`)).toMatch(/CapEff:\t0+81404\n.*NoNewPrivs:\t1/s);
+  expect(await rig.read(`/proc/${await pidOf('outpost')}/status`)).toMatch(/CapEff:\t0+81406\n.*NoNewPrivs:\t1/s);
   expect(await rig.read(`/proc/${await pidOf('outpost')}/environ`)).toContain('NO_PROXY=shop.invalid');
   expect(await rig.containerOf(till)).toBe(container);
   expect(await hostOf(till)).toBe(publicName);
-  const verified = await rig.attempt(['systemd-analyze', 'verify', '--man=no', 'outpost.service', 'kubelet.service']);
+  const verified = await rig.attempt([
+    'systemd-analyze',
+    'verify',
+    '--man=no',
+    'outpost.service',
+    'outpost.socket',
+    'outpost-rejoin.service',
+    'kubelet.service',
+  ]);
   expect(verified).toEqual({ code: 0, stdout: '', stderr: '' });
 });
 
-test('an install that was killed half way is finished by the next, here with a credential plugin', async () => {
+test('an install with nothing to change restarts nothing, and a hub that runs with other settings is restarted', async () => {
+  const pids = () => Promise.all(['outpost', 'kubelet'].map(pidOf));
+  const [before, settings] = [await pids(), await rig.read(settingsFile)];
+  expect(await succeed('install', '--annotate-node')).toMatch(/^Nothing has changed/);
+  expect(await pids()).toEqual(before);
+
+  await rig.write(settingsFile, `${settings}cache-agents: [by-hand]\n`, '600');
+  await systemctl('restart', 'outpost');
+  await eventually(hubStatus);
+  await rig.write(settingsFile, settings, '600');
+  await succeed('install');
+  expect((await hubStatus()).cache.agents).not.toContain('by-hand');
+  expect(await pidOf('kubelet')).toBe(before[1]);
+});
+
+test("nobody can take kubelet's port while the hub is down, and systemd brings a crashed hub back", async () => {
+  const [hub, kubelet] = [await pidOf('outpost'), await pidOf('kubelet')];
+  // Holds the next start back, so that the hub is surely down.
+  const hold = '/run/systemd/system/outpost.service.d/hold.conf';
+  await rig.write(hold, `[Service]\nExecStartPre=/bin/sh -c 'while [ -e ${hold} ]; do sleep 0.1; done'\n`);
+  await rig.sh(`systemctl daemon-reload; kill -KILL ${hub}`);
+  await eventually(async () => (await pidOf('outpost')) === '0');
+  const other = await rig.attempt([
+    'timeout',
+    '20',
+    'socat',
+    'TCP-LISTEN:10261,bind=127.0.0.1,reuseaddr,reuseport',
+    '-',
+  ]);
+  expect(other.stderr).toContain('Address already in use');
+
+  await rig.sh(`rm ${hold}; systemctl daemon-reload`);
+  await eventually(async () => (await hubStatus()).traffic.leaseRenewals > 0);
+  expect(await pidOf('kubelet')).toBe(kubelet);
+});
+
+test("once the node has a TPM, install seals the cache's key with it and keeps the cache", async () => {
+  await startTpm(rig);
+  const [key, file] = [
+    await rig.read(`${rootDir}/cache/key`),
+    await rig.run(['ls', '-i', `${rootDir}/cache/cache.db`]),
+  ];
+  expect(await succeed('install')).toContain("seal the cache's key with the TPM");
+  expect(await exists(`${rootDir}/cache/key`)).toBe(false);
+  expect((await rig.attempt(['grep', '-rlF', key.trim(), rootDir, '/etc/outpost'])).stdout).toBe('');
+  expect(await rig.run(['ls', '-i', `${rootDir}/cache/cache.db`])).toBe(file);
+  expect((await hubStatus()).cache).toMatchObject({ damaged: 0 });
+  expect(await succeed('cache', 'get', 'pods')).toContain('till');
+});
+
+test('an install that was killed half way is finished by the next, here with a plugin that writes its key and a cache', async () => {
   const { cert, key } = await rig.cluster.nodeCertificate(rig.nodeName);
   const apiVersion = 'client.authentication.k8s.io/v1';
   const status = { clientCertificateData: cert, clientKeyData: key };
   await rig.write('/var/lib/kubelet/login.json', { apiVersion, kind: 'ExecCredential', status }, '600');
-  const exec = { apiVersion, command: 'cat', args: ['/var/lib/kubelet/login.json'], interactiveMode: 'Never' };
+  const written = '/var/lib/kubelet/pki/renewed.key /root/.plugin-cache';
+  const args = ['-ec', `touch ${written}; cat /var/lib/kubelet/login.json`];
+  const exec = { apiVersion, command: 'sh', args, interactiveMode: 'Never' };
   const kubeconfig = { ...JSON.parse(await rig.read(paths.kubeconfig)), users: [{ name: 'default', user: { exec } }] };
   await rig.write('/var/lib/kubelet/plugin.conf', kubeconfig);
 
   await interruptInstall('KILL', 'lease renewal', 'killed');
   await succeed('install', '--trusted-executables=kubelet,curl', '--kubeconfig=/var/lib/kubelet/plugin.conf');
+  // The command ran the plugin too, outside the sandbox.
+  await rig.sh(`rm ${written}; systemctl restart outpost`);
+  await eventually(async () => (await hubStatus()).traffic.leaseRenewals > 0);
   expect(await hubStatus()).toMatchObject({ nodeName: rig.nodeName, credentials: { kind: 'exec' } });
+  await rig.sh(`ls ${written}`);
 });
 
-test('--restart-pods moves the pods that kubelet would start again, and leaves the others', async () => {
+test('--restart-pods moves the pods that kubelet would start again, after their preStop hooks, and leaves the others', async () => {
   const [kubelet, job] = [await pidOf('kubelet'), await rig.containerOf(batch)];
-  expect(await succeed('install', '--restart-pods')).toContain('until they restart:\n  default/batch (main)\n');
+  const shown = await succeed('install', '--restart-pods');
+  expect(shown).toContain('until they restart:\n  default/batch (main)\n');
+  expect(shown).toContain('The preStop hook of default/till (main) failed: exit code 3');
+  expect(await rig.sh('cd /var/lib/stops; cat main web')).toBe('hook\nTERM\nhook now\nTERM\n');
   expect(await hostOf(till)).toBe('169.254.2.1');
   expect(await rig.inPod(till, 'kubectl auth whoami')).toContain('system:serviceaccount:default:default');
   expect(await rig.containerOf(batch)).toBe(job);
@@ -295,7 +385,10 @@ test('uninstall refuses while a container or a CNI file names the hub, and then 
   const cniFile = '/etc/cni/net.d/plugin.d/kubeconfig';
   await rig.write(cniFile, 'server: https://[169.254.2.1]:10268\n');
   const refused = await outpost('uninstall');
-  expect(refused).toMatchObject({ code: 1, stdout: expect.stringContaining(`  default/till (main)\n  ${cniFile}\n`) });
+  expect(refused).toMatchObject({
+    code: 1,
+    stdout: expect.stringContaining(`  default/till (main, web)\n  ${cniFile}\n`),
+  });
   expect(await kubeletIsBehindHub()).toBe(true);
 
   const half = await outpost('uninstall', '--restart-pods');
@@ -305,6 +398,8 @@ test('uninstall refuses while a container or a CNI file names the hub, and then 
 
   await succeed('uninstall', '--force');
   expect(await rig.run(['ls', `${rootDir}/cache`])).toBe('theirs\n');
+  const { metadata } = await rig.cluster.admin.get(`/api/v1/nodes/${rig.nodeName}`);
+  expect(metadata.annotations).not.toHaveProperty(['outpost/verdict']);
   await rig.run(['rm', settingsFile]);
   await expectNodeAsItWas();
   expect(await succeed('uninstall')).toContain('not installed');

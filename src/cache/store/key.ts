@@ -57,9 +57,9 @@ export function sealKey(options: StoreOptions): void {
   const secret = existsSync(files.plain) ? loadKey(options).secret : newSecret();
   const salt = randomBytes(SALT_BYTES);
   const sealed = Buffer.concat([salt, new Seal(tpmSecret(salt)).close('key', secret)]);
+  // Nothing changes before the TPM has shown that it gives the key back.
+  unseal(files.sealed, sealed);
   writeAtomicallySync(files.sealed, sealed, { directoryMode: 0o700 });
-  // The plain key goes only once the TPM has shown that it gives the key back.
-  unseal(files.sealed);
   if (!existsSync(files.plain)) return;
   const retired = `${files.plain}.old`;
   renameDurablySync(files.plain, retired);
@@ -77,8 +77,7 @@ export function unsealKey(options: StoreOptions): void {
 }
 
 /** Its error is not damage, which would have the cache set aside: the TPM may work again. */
-function unseal(path: string): Key {
-  const sealed = readFileSync(path);
+function unseal(path: string, sealed: Buffer = readFileSync(path)): Key {
   try {
     const seal = new Seal(tpmSecret(sealed.subarray(0, SALT_BYTES)));
     return { secret: seal.open('key', sealed.subarray(SALT_BYTES)), sealed };

@@ -1,9 +1,10 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
 import { SettingError } from '../../kube/setting-error.ts';
 import { openCredentials } from '../../node/credentials/credentials.ts';
 import { readIfPresent } from '../../node/install/changes.ts';
+import { prepareDowngrade } from '../../node/install/hub-service.ts';
 import { install } from '../../node/install/install.ts';
 import { findKubelet, type Kubelet } from '../../node/install/kubelet.ts';
 import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../node/install/layout.ts';
@@ -23,10 +24,13 @@ const YURTHUB = { host: '127.0.0.1', port: 10261 };
 
 export function define(command: Command): void {
   command.option('--restart-pods', 'Restart the pods that still have the old API address, one at a time.');
+  // For the hub's unit; see `downgradeDropIn`.
+  command.addOption(new Option('--prepare-downgrade').hideHelp());
   const begin = addChanges(command);
   const read = addSettings(command, settingsTable, { shown: ['nodeName', 'kubeconfig', 'rootDir'], installed: true });
   command.addHelpText('after', `\nEvery flag of \`outpost serve\` is accepted too, and saved in ${SETTINGS_FILE}.`);
-  command.action(async ({ restartPods = false, config, ...flags }) => {
+  command.action(async ({ restartPods = false, config, prepareDowngrade: downgrading, ...flags }) => {
+    if (downgrading) return withSite(await installedSettings(), prepareDowngrade);
     const changes = await begin();
     const kubelet = findKubelet();
     const given = await read();
@@ -51,9 +55,12 @@ export function define(command: Command): void {
   });
 }
 
+function installedSettings(): Promise<Settings> {
+  return resolveSettings(settingsTable, {}, [PROVEN_SETTINGS_FILE, SETTINGS_FILE].find(existsSync));
+}
+
 async function podsAsInstalled(): Promise<Pods> {
-  const file = [PROVEN_SETTINGS_FILE, SETTINGS_FILE].find(existsSync);
-  return withSite(await resolveSettings(settingsTable, {}, file), async (site) => (await site.filtered()).pods());
+  return withSite(await installedSettings(), async (site) => (await site.filtered()).pods());
 }
 
 /** The settings that kubelet's own supply, where the operator has not. */

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Command } from 'commander';
 import { type Hub, startHub } from '../../hub.ts';
+import { noteStart } from '../../node/install/started.ts';
 import type { Log } from '../../telemetry.ts';
 import { createLog, DEBUG_VERBOSITY } from '../log.ts';
 import { checkSettings, ignoredSettings } from '../settings/check.ts';
@@ -15,6 +16,7 @@ export function define(command: Command): void {
     const settings = await read();
     const log = createLog(settings.v);
     const options = await checkSettings(settings, log);
+    noteStart(options);
     for (const { flag, why } of ignoredSettings(settings)) log.info({ why }, `${flag} has no effect`);
 
     let hub: Hub | undefined;

@@ -1,11 +1,15 @@
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { storeOptions } from '../../cache/options.ts';
+import { keyKind, sealKey, unsealKey } from '../../cache/store/key.ts';
+import { TPM_DEVICE } from '../../cache/store/tpm.ts';
 import { Filtering } from '../../filtering/filtering.ts';
 import { type HubOptions, hubFacts } from '../../hub.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { runningKubelet } from '../../node/install/kubelet.ts';
 import { KubeletView } from '../../node/install/pods.ts';
 import type { HubState, Site } from '../../node/install/site.ts';
+import { hasStartedWith } from '../../node/install/started.ts';
 import { readLocalCa } from '../../node/pki/local-ca.ts';
 import { SILENT } from '../../telemetry.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
@@ -39,9 +43,10 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
   };
   const connect = (): Promise<Connection> => (connection ??= open());
 
+  const store = storeOptions(settings);
   const site: OpenSite = {
     rootDir: settings.rootDir,
-    cacheDir: storeOptions(settings).directory,
+    cacheDir: store.directory,
     interfaceName: settings.enableDummyIf ? settings.dummyIfName : undefined,
     endpoints: {
       kubelet: { host: '127.0.0.1', port: settings.proxyPort },
@@ -49,6 +54,14 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
       admin: { host: settings.bindAddress, port: settings.servePort },
     },
     connect,
+    isUpToDate: async () => hasStartedWith((await connect()).options),
+    usesCredentialPlugin: async () => (await connect()).options.credentials.report().kind === 'exec',
+    clusterCa: async () => (await connect()).options.credentials.cluster.ca,
+    key: {
+      canSeal: () => keyKind(store) === 'plain' && existsSync(TPM_DEVICE),
+      seal: () => sealKey(store),
+      unseal: () => unsealKey(store),
+    },
     async state(): Promise<HubState | undefined> {
       const status = await fetchStatus(settings).catch(() => undefined);
       if (!status) return undefined;

@@ -1,7 +1,8 @@
 import { existsSync, readFileSync } from 'node:fs';
-import { mkdir, rename, rm, writeFile } from 'node:fs/promises';
+import { rm } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { syncDirectory, writeAtomically } from '../../base/atomic-file.ts';
 import { UNIT_DIR } from './layout.ts';
 import { output } from './systemd.ts';
 
@@ -73,7 +74,7 @@ export class Changes {
   }
 
   async remove(path: string): Promise<void> {
-    if (existsSync(path)) await this.make(`remove ${path}`, () => rm(path, { recursive: true, force: true }));
+    if (existsSync(path)) await this.make(`remove ${path}`, () => removeDurably(path));
   }
 
   waitUntil(what: string, holds: () => boolean | Promise<boolean>): Promise<void> {
@@ -94,8 +95,11 @@ export function readIfPresent(path: string): string | undefined {
 
 /** A power cut leaves the old file or the new one. systemd wants its units readable; the rest may hold secrets. */
 export async function putFile(path: string, text: string | undefined): Promise<void> {
-  if (text === undefined) return rm(path, { force: true });
-  await mkdir(dirname(path), { recursive: true });
-  await writeFile(`${path}.new`, text, { mode: path.startsWith(UNIT_DIR) ? 0o644 : 0o600, flush: true });
-  await rename(`${path}.new`, path);
+  if (text !== undefined) return writeAtomically(path, text, { mode: path.startsWith(UNIT_DIR) ? 0o644 : 0o600 });
+  await removeDurably(path);
+}
+
+async function removeDurably(path: string): Promise<void> {
+  await rm(path, { recursive: true, force: true });
+  if (existsSync(dirname(path))) await syncDirectory(dirname(path));
 }

@@ -1,25 +1,16 @@
-import { existsSync, readFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { VERSION } from '../../version.ts';
-import { type Changes, putFile, readIfPresent } from './changes.ts';
+import { readKubeconfig } from '../credentials/kubeconfig.ts';
+import { continues, membershipOf } from '../credentials/membership.ts';
+import { type Changes, readIfPresent } from './changes.ts';
+import { startHub } from './hub-service.ts';
 import { type Kubelet, runningKubelet } from './kubelet.ts';
-import {
-  dropInOf,
-  ENVIRONMENT_FILE,
-  HUB_KUBECONFIG,
-  HUB_UNIT,
-  HUB_UNIT_FILE,
-  PROVEN_SETTINGS_FILE,
-  SETTINGS_FILE,
-} from './layout.ts';
+import { dropInOf, HUB_KUBECONFIG, KUBELET_FLAGS_FILE, PROVEN_SETTINGS_FILE } from './layout.ts';
 import { describeContainers, type Pods, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
-import { PACKAGE_DIR } from './program.ts';
-import { placeRelease, removeOldReleases } from './release.ts';
+import { removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
-import { summaryOf } from './settings-file.ts';
-import { cacheFiles, isTaken, removeInterface, type Site } from './site.ts';
-import { lastLogLines, mainPid, output } from './systemd.ts';
-import { environmentFile, hubKubeconfig, hubUnit, kubeletDropIn } from './units.ts';
+import { namesEndpoint, type Site } from './site.ts';
+import { mainPid, output } from './systemd.ts';
+import { hubKubeconfig, kubeletDropIn, kubeletFlagsFile } from './units.ts';
 
 export interface InstallOptions {
   readonly site: Site;
@@ -43,6 +34,7 @@ export async function install(options: InstallOptions): Promise<void> {
     throw new Error(`kubelet is not the main process of ${kubelet.unit}, so a drop-in cannot change its flags`);
   }
   const dropIn = kubeletDropIn(await output('systemctl', 'cat', kubelet.unit));
+  if (!upgrade) await requireSameCluster(options);
   const online = await site
     .direct()
     .then((view) => view.node())
@@ -56,9 +48,14 @@ export async function install(options: InstallOptions): Promise<void> {
     );
 
   await changes.allOrNothing(async () => {
-    await startHub(options, upgrade);
-    await pointKubelet(options, dropIn);
-    if (online) await awaitLeaseRenewal(site, changes);
+    const kubeconfig = hubKubeconfig(site.endpoints.kubelet.port);
+    const moving = upgrade && !namesEndpoint(HUB_KUBECONFIG, site.endpoints.kubelet);
+    if (moving) await stopKubelet(options, kubeconfig);
+    const restarted = [await startHub(options, upgrade), await pointKubelet(options, dropIn, moving)].includes(true);
+    // An install that was killed while it waited here has proven nothing.
+    const proven = !restarted && readIfPresent(PROVEN_SETTINGS_FILE) === options.settings;
+    if (proven) changes.say('Nothing has changed, so nothing is restarted.');
+    else if (online) await awaitLeaseRenewal(site, changes);
   });
   await changes.setFile(PROVEN_SETTINGS_FILE, options.settings, '');
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
@@ -71,74 +68,41 @@ export async function install(options: InstallOptions): Promise<void> {
   }
 }
 
-async function startHub({ site, kubelet, changes, settings }: InstallOptions, upgrade: boolean): Promise<void> {
-  const template = readFileSync(join(PACKAGE_DIR, 'config', HUB_UNIT), 'utf8');
-  const unit = hubUnit(template, site.rootDir, kubelet.unit);
-  const running = (await mainPid(HUB_UNIT)) !== 0;
-  if (!running) await requireFreePorts(site);
-  const before = await site.state();
+/** The hub's settings may have credentials of their own, which outlive a join to another cluster. */
+async function requireSameCluster({ site, kubelet: { ownKubeconfig } }: InstallOptions): Promise<void> {
+  if (!ownKubeconfig) return;
+  const own = await readKubeconfig(ownKubeconfig).catch((error: NodeJS.ErrnoException) => {
+    if (error.code === 'ENOENT') throw new Error(`kubelet has yet to join a cluster: ${error.message}`);
+  });
+  if (!own || continues(membershipOf('', own.cluster.ca), membershipOf('', await site.clusterCa()))) return;
+  throw new Error(`the settings are for another cluster than kubelet's: they share no CA with ${ownKubeconfig}`);
+}
 
-  const installed = existsSync(HUB_UNIT_FILE);
+/** kubelet must never dial a port that systemd has let go of, so it is stopped while the port changes. */
+async function stopKubelet({ kubelet, changes }: InstallOptions, kubeconfig: string): Promise<void> {
+  changes.onRollback(() => output('systemctl', 'start', kubelet.unit));
+  await changes.systemctl('stop', kubelet.unit);
+  await changes.setFile(HUB_KUBECONFIG, kubeconfig);
+}
+
+/** Returns whether it restarted kubelet. */
+async function pointKubelet(
+  { site, kubelet, changes }: InstallOptions,
+  dropIn: string,
+  stopped: boolean,
+): Promise<boolean> {
+  const restart = stopped || kubelet.kubeconfig !== HUB_KUBECONFIG;
   changes.onRollback(async () => {
     await output('systemctl', 'daemon-reload');
-    if (!installed) return removeInterface(site);
-    await restoreProvenSettings(changes);
-    await output('systemctl', 'restart', HUB_UNIT);
+    if (restart) await output('systemctl', stopped ? 'stop' : 'restart', kubelet.unit);
   });
-  await placeRelease(changes);
-  await changes.setFile(SETTINGS_FILE, settings, summaryOf(settings));
-  const names = Object.keys(kubelet.environment).sort().join(', ');
-  await changes.setFile(ENVIRONMENT_FILE, environmentFile(kubelet.environment), `kubelet's values of ${names}`);
-  await changes.setFile(HUB_UNIT_FILE, unit);
-  await changes.systemctl('daemon-reload');
-  // kubelet has seen changes that this cache has not, and an old list of pods makes it kill the newer ones.
-  if (!upgrade && cacheFiles(site).length > 0) {
-    if (running) await changes.systemctl('stop', HUB_UNIT);
-    for (const file of cacheFiles(site)) await changes.remove(file);
-  }
-  if (!installed) changes.onRollback(() => output('systemctl', 'disable', '--now', HUB_UNIT));
-  await changes.systemctl('enable', HUB_UNIT);
-  await changes.systemctl('restart', HUB_UNIT);
-
-  const started = await mainPid(HUB_UNIT);
-  await changes.waitUntil('the hub is ready', async () => {
-    if (started !== 0 && (await mainPid(HUB_UNIT)) === started) return (await site.state()) !== undefined;
-    changes.say(await lastLogLines(HUB_UNIT));
-    throw new Error('the hub exited as it started');
-  });
-  // The hub runs on without its cache, so nothing else would tell before the next outage.
-  const problem = (await site.state())?.cacheProblem;
-  if (problem && !before?.cacheProblem) throw new Error(`the hub cannot save its cache: ${problem}`);
-}
-
-async function requireFreePorts(site: Site): Promise<void> {
-  for (const { host, port } of Object.values(site.endpoints)) {
-    if (!(await isTaken({ host, port }))) continue;
-    throw new Error(`something already listens on ${host} port ${port}. If it is Yurthub, stop it first`);
-  }
-}
-
-/** The operator edits the settings before an upgrade, so the release before it needs the settings before it too. */
-async function restoreProvenSettings(changes: Changes): Promise<void> {
-  const [edited, proven] = [readIfPresent(SETTINGS_FILE), readIfPresent(PROVEN_SETTINGS_FILE)];
-  if (proven === undefined || edited === proven) return;
-  await putFile(`${SETTINGS_FILE}.rejected`, edited);
-  await putFile(SETTINGS_FILE, proven);
-  changes.say(`The settings are those of the last install again. Yours are in ${SETTINGS_FILE}.rejected.`);
-}
-
-async function pointKubelet({ site, kubelet, changes }: InstallOptions, dropIn: string): Promise<void> {
-  let restarted = false;
-  changes.onRollback(async () => {
-    await output('systemctl', 'daemon-reload');
-    if (restarted) await output('systemctl', 'restart', kubelet.unit);
-  });
-  const moved = await changes.setFile(HUB_KUBECONFIG, hubKubeconfig(site.endpoints.kubelet.port));
+  if (!stopped) await changes.setFile(HUB_KUBECONFIG, hubKubeconfig(site.endpoints.kubelet.port));
+  await changes.setFile(KUBELET_FLAGS_FILE, kubeletFlagsFile(kubelet));
   if (await changes.setFile(dropInOf(kubelet.unit), dropIn)) await changes.systemctl('daemon-reload');
-  if (kubelet.kubeconfig === HUB_KUBECONFIG && !moved) return;
-  restarted = true;
+  if (!restart) return false;
   await changes.systemctl('restart', kubelet.unit);
   await changes.waitUntil('kubelet runs with that kubeconfig', () => runningKubelet()?.kubeconfig === HUB_KUBECONFIG);
+  return true;
 }
 
 async function awaitLeaseRenewal(site: Site, changes: Changes): Promise<void> {

@@ -11,6 +11,8 @@ export interface Kubelet {
   readonly kubeconfig: string | undefined;
   /** The one that it would use without the hub. */
   readonly ownKubeconfig: string | undefined;
+  /** The one that it would join a cluster with, without the hub. */
+  readonly ownBootstrapKubeconfig: string | undefined;
   readonly bootstraps: boolean;
   readonly hostnameOverride: string | undefined;
   readonly runtimeEndpoint: string;
@@ -23,7 +25,7 @@ interface KubeletConfiguration {
   containerRuntimeEndpoint?: string;
 }
 
-const INHERITED = /^(https?_proxy|no_proxy|PATH|HOME|(AWS|AZURE|GOOGLE)_\w+)$/i;
+const INHERITED = /^(https?_proxy|no_proxy|PATH|HOME|(AWS|AZURE|GOOGLE|CLOUDSDK|XDG)_\w+)$/i;
 const DISTRIBUTIONS = [
   { name: 'k3s', command: /^k3s(-server|-agent)?$/ },
   { name: 'RKE2', command: /^rke2$/ },
@@ -60,6 +62,7 @@ export function findKubelet(proc = '/proc'): Kubelet {
     unit: /\/([^/\n]+\.service)$/m.exec(read('cgroup'))?.[1] ?? 'kubelet.service',
     kubeconfig: paths('kubeconfig').at(-1),
     ownKubeconfig: paths('kubeconfig').findLast((path) => path !== HUB_KUBECONFIG),
+    ownBootstrapKubeconfig: paths('bootstrap-kubeconfig').findLast(Boolean),
     bootstraps: Boolean(paths('bootstrap-kubeconfig').at(-1)),
     hostnameOverride: valuesOf(args, 'hostname-override').at(-1)?.trim().toLowerCase() || undefined,
     runtimeEndpoint:

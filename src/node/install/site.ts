@@ -30,6 +30,12 @@ export interface Site {
   direct(): Promise<KubeletView>;
   /** The same through the filters that the settings enable. */
   filtered(): Promise<KubeletView>;
+  /** Whether the running hub started with the program, settings and files as they are now. */
+  isUpToDate(): Promise<boolean>;
+  usesCredentialPlugin(): Promise<boolean>;
+  clusterCa(): Promise<string | undefined>;
+  /** The cache's. It can be sealed while it is plain and the node has a TPM. */
+  readonly key: { canSeal(): boolean; seal(): void; unseal(): void };
   /** Absent where the hub makes none. */
   readonly interfaceName: string | undefined;
 }
@@ -49,7 +55,9 @@ export async function isTaken(endpoint: Endpoint): Promise<boolean> {
 /** The store's files and no others: under a root directory such as /var or /data, `cache` is not the hub's alone. */
 export function cacheFiles({ cacheDir }: Pick<Site, 'cacheDir'>): string[] {
   const names = existsSync(cacheDir) ? readdirSync(cacheDir) : [];
-  return names.filter((name) => /^(cache\.db.*|key)$/.test(name)).map((name) => join(cacheDir, name));
+  return names
+    .filter((name) => /^(cache\.db.*|key(\.(tpm|old))?|membership)$/.test(name))
+    .map((name) => join(cacheDir, name));
 }
 
 export async function removeInterface({ interfaceName: name }: Site): Promise<void> {

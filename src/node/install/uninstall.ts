@@ -1,22 +1,28 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
+import { VERDICT_ANNOTATION } from '../doctor/annotation.ts';
 import type { Changes } from './changes.ts';
+import { installedUnits } from './hub-service.ts';
 import { findKubelet, type Kubelet, runningKubelet } from './kubelet.ts';
 import {
+  DOWNGRADE_DROP_IN,
   dropInOf,
   ENVIRONMENT_FILE,
   HUB_KUBECONFIG,
-  HUB_UNIT,
+  HUB_SOCKET_FILE,
   HUB_UNIT_FILE,
+  KUBELET_FLAGS_FILE,
   PROGRAM_DIR,
   PROVEN_SETTINGS_FILE,
+  REJOIN_UNIT,
+  REJOIN_UNIT_FILE,
   SETTINGS_FILE,
   UNIT_DIR,
 } from './layout.ts';
 import { describeContainers, type KubeletView, restartPods } from './pods.ts';
 import { type RunningContainer, Runtime } from './runtime.ts';
 import { cacheFiles, type Endpoint, namesEndpoint, removeInterface, type Site } from './site.ts';
-import { output } from './systemd.ts';
+import { isActive, output } from './systemd.ts';
 
 export interface UninstallOptions {
   readonly site: Site;
@@ -72,6 +78,8 @@ async function reach(site: Site): Promise<{ kubelet: Kubelet; view: KubeletView 
 
 /** With `view`, it puts kubelet back behind the hub unless kubelet works without it. */
 async function releaseKubelet(changes: Changes, view?: KubeletView): Promise<void> {
+  // It would install the hub again.
+  if (await isActive(REJOIN_UNIT)) await changes.systemctl('stop', REJOIN_UNIT);
   const running = runningKubelet();
   // An interrupted run may have removed the drop-in without restarting kubelet.
   const unit =
@@ -96,14 +104,29 @@ async function releaseKubelet(changes: Changes, view?: KubeletView): Promise<voi
 }
 
 async function removeHub(site: Site, changes: Changes): Promise<void> {
-  if (existsSync(HUB_UNIT_FILE)) await changes.systemctl('disable', '--now', HUB_UNIT);
+  const units = installedUnits();
+  if (units.length > 0) await changes.systemctl('disable', '--now', ...units);
   if (site.interfaceName) await changes.make(`remove the interface ${site.interfaceName}`, () => removeInterface(site));
-  for (const path of [...cacheFiles(site), HUB_UNIT_FILE, HUB_KUBECONFIG, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE]) {
-    await changes.remove(path);
-  }
+  await removeVerdict(site, changes);
+  const state = [...cacheFiles(site), join(site.rootDir, 'doctor.sock')];
+  const unitFiles = [HUB_UNIT_FILE, DOWNGRADE_DROP_IN, HUB_SOCKET_FILE, REJOIN_UNIT_FILE];
+  const settings = [HUB_KUBECONFIG, KUBELET_FLAGS_FILE, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE];
+  for (const path of [...state, ...unitFiles, ...settings]) await changes.remove(path);
   await changes.systemctl('daemon-reload');
   await changes.remove(PROGRAM_DIR);
   changes.say(`${SETTINGS_FILE} and the keys in ${site.rootDir} stay, for a later install. You may delete them.`);
+}
+
+/** Nothing would keep it true. With --force the server may be out of reach, which must not stop the rest. */
+async function removeVerdict(site: Site, changes: Changes): Promise<void> {
+  try {
+    const view = await site.direct();
+    if ((await view.node()).metadata?.annotations?.[VERDICT_ANNOTATION] === undefined) return;
+    await changes.make(`remove the Node's annotation ${VERDICT_ANNOTATION}`, () => view.unannotate(VERDICT_ANNOTATION));
+  } catch (error) {
+    const fix = `kubectl annotate node NAME ${VERDICT_ANNOTATION}-`;
+    changes.say(`If the Node has the hub's verdict, it stays (${(error as Error).message}). \`${fix}\` removes it.`);
+  }
 }
 
 /** Static pods, whose UIDs are plain hashes, get the variables too, but have no account to use them with. */

@@ -54,6 +54,7 @@ describe('finding kubelet', () => {
       unit: 'kube-agent.service',
       kubeconfig: '/etc/outpost/kubelet.conf',
       ownKubeconfig: '/srv/my node.conf',
+      ownBootstrapKubeconfig: '/b',
       bootstraps: false,
       hostnameOverride: 'edge-1',
       rootDir: '/data/k',
@@ -89,7 +90,8 @@ describe("kubelet's drop-in", () => {
     ],
   ])('repeats a command that comes from %s, and is the same when written again', (_, unit, command) => {
     const dropIn = kubeletDropIn(unit);
-    expect(dropIn).toContain(`\nExecStart=\nExecStart=${command} ${hubFlags}\n`);
+    expect(dropIn).toContain(`\nExecStart=\nExecStart=${command} $OUTPOST_KUBELET_ARGS\n`);
+    expect(kubeletDropIn(`${unit}\nExecStart=${command} ${hubFlags}\n`)).toBe(dropIn);
     expect(kubeletDropIn(`${unit}\n${dropIn}`)).toBe(dropIn);
   });
 });
