@@ -121,7 +121,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
   const upstream = connect(options);
   const { link, nodeLink, send } = upstream;
   const [cache, local] = await Promise.all([
-    options.workingMode === 'edge' ? openCache(options, link, log) : undefined,
+    options.workingMode === 'edge' ? openCache(options, link, log, nodeLink) : undefined,
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);

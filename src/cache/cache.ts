@@ -1,14 +1,16 @@
 import { compose, type Handler, type Link, type Stage } from '../kube/handler.ts';
 import type { Log, Observable } from '../telemetry.ts';
 import { Callers } from './callers/callers.ts';
-import { fallingBack } from './fallback.ts';
-import { Misses } from './misses.ts';
+import { Observations } from './observing/observations.ts';
 import { type CacheOptions, storeOptions } from './options.ts';
 import { Owners } from './owners.ts';
 import { Offline } from './reading/offline.ts';
+import type { Uplink } from './reading/offline-watch.ts';
 import { recording } from './recording/recorder.ts';
 import { RelistPace } from './recording/relist-pace.ts';
-import { type CacheReport, cacheMetrics } from './report.ts';
+import { type CacheReport, cacheMetrics, routesMetric } from './report.ts';
+import { Router } from './route.ts';
+import { Permissions } from './sharing/permissions.ts';
 import { Sharing } from './sharing/sharing.ts';
 import { Store } from './store/store.ts';
 import { KUBELET, NodePods } from './upkeep/node-pods.ts';
@@ -33,14 +35,13 @@ export interface Cache extends Observable<CacheReport> {
 }
 
 /** Never rejects for the disk's sake: without a store the hub still proxies. */
-export async function openCache(options: CacheOptions, link: Link, log: Log): Promise<Cache> {
+export async function openCache(options: CacheOptions, link: Link, log: Log, nodeLink = link): Promise<Cache> {
   const store = new Store(storeOptions(options), log);
   const views = new Views(store, log);
   await views.copies.open(() => link.online);
 
   let upstream: Handler;
   let answers = 0;
-  let hits = 0;
   const callers = new Callers(store);
   const writes = createWrites({ store, callers, link, log });
   const direct = compose([writes.stage, callers.stage], async (request) => {
@@ -48,18 +49,23 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
     if (response.status < 400) answers++;
     return response;
   });
-  const owners = new Owners(callers, options);
+  const owners = new Owners(callers, views.catalog, store, options);
+  const observations = new Observations(views, store);
+  const permissions = new Permissions(direct);
   const pace = new RelistPace();
   const recorded = recording(views, owners, pace)(direct);
-  const sharing = new Sharing({ views, link, log, recorded, direct }, owners, options.poolScopeResources);
+  const readers = { owners, permissions, observations };
+  const sharing = new Sharing({ views, link: nodeLink, log, recorded, direct }, readers, options.poolScopeResources);
   const pods = new NodePods(views, options.kubeletRootDir, store.table('pod-directories'), log);
-  const offline = new Offline(views, { link, handle: sharing.handle }, (view, content) => pods.isSafe(view, content));
-  const cached: Cached = (request) => offline.answer(request, KUBELET);
+  const uplink: Uplink = { link, handle: (request) => router.online(request) };
+  const offline = new Offline({ views, observations, uplink, isSafe: pods.isSafe.bind(pods) });
+  const router = new Router({ ...readers, views, sharing, offline, upstream: recorded });
+  const cached: Cached = async (request) => (await offline.answer(request, KUBELET))?.response;
   const upkeep = new Upkeep({ views, pods, callers, pace, recorded, cached, maxBytes: options.cacheMaxSize, log });
-  const misses = new Misses();
   views.hooks = {
     grown: upkeep.enforceLimits.bind(upkeep),
     shrunk: pods.noteDirectories.bind(pods),
+    received: owners.received.bind(owners),
     recovered: upkeep.saveShared.bind(upkeep),
     disturbed: upkeep.verify.bind(upkeep),
   };
@@ -68,6 +74,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
     const online = link.online && answers > 0;
     answers = 0;
     sharing.tick(seconds);
+    observations.settle();
     views.memory.releaseIdle();
     if (!online) return;
     await upkeep.run(seconds);
@@ -95,9 +102,9 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
       problem: store.problem,
       damaged: store.findings.length + views.copies.losses,
       evicted: upkeep.evicted,
-      hits,
-      misses: misses.total,
-      recentMisses: misses.recent(),
+      hits: router.hits,
+      misses: router.misses.total,
+      recentMisses: router.misses.recent(),
       shared: sharing.report(),
     };
   }
@@ -105,14 +112,14 @@ export async function openCache(options: CacheOptions, link: Link, log: Log): Pr
   return {
     stage(next): Handler {
       upstream = next;
-      return fallingBack(offline, owners, misses, () => hits++)(sharing.handle);
+      return router.handle;
     },
     store,
     cached,
     tick,
     report,
     setExtraAgents: (agents) => owners.setExtraAgents(agents),
-    metrics: () => [...cacheMetrics(report()), ...writes.metrics()],
+    metrics: () => [...cacheMetrics(report()), ...writes.metrics(), routesMetric(router.routes)],
     async close(): Promise<void> {
       clearInterval(timer);
       unlisten();

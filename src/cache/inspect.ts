@@ -1,4 +1,5 @@
 import { SILENT } from '../telemetry.ts';
+import { Observations } from './observing/observations.ts';
 import { type CacheLocation, storeOptions } from './options.ts';
 import { Offline } from './reading/offline.ts';
 import type { Uplink } from './reading/offline-watch.ts';
@@ -34,6 +35,11 @@ export async function inspectCache(location: CacheLocation): Promise<Inspection>
     throw new Error(`cannot read the cache in ${options.directory}: ${hint}`);
   }
   const pods = new NodePods(views, location.kubeletRootDir, store.table('pod-directories'), SILENT);
-  const offline = new Offline(views, NO_UPLINK, (view, content) => pods.isSafe(view, content));
-  return { store, views, cached: (request) => offline.answer(request, KUBELET) };
+  const offline = new Offline({
+    views,
+    observations: new Observations(views, store),
+    uplink: NO_UPLINK,
+    isSafe: pods.isSafe.bind(pods),
+  });
+  return { store, views, cached: async (request) => (await offline.answer(request, KUBELET))?.response };
 }

@@ -21,6 +21,8 @@ export class Misses {
   readonly #recent = new Map<string, Miss>();
 
   note({ agent, verb, target }: ApiRequest, why: Miss['why']): void {
+    // kubelet asks for its Lease all through an outage, and is meant to go without.
+    if (target?.resource === 'leases' && target.namespace === 'kube-node-lease') return;
     const kind = {
       agent: agent.slice(0, MAX_TEXT),
       verb,

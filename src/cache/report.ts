@@ -1,4 +1,4 @@
-import type { Metric } from '../telemetry.ts';
+import type { Metric, Tally } from '../telemetry.ts';
 import type { Miss } from './misses.ts';
 import type { SharedReport } from './sharing/sharing.ts';
 import type { WritesReport } from './writes/writes.ts';
@@ -48,4 +48,9 @@ export function cacheMetrics(report: CacheReport): Metric[] {
       })),
     },
   ];
+}
+
+export function routesMetric(routes: Tally<string>): Metric {
+  const help = 'Reads, by where their answer came from and why.';
+  return { name: 'outpost_cache_routes_total', help, type: 'counter', samples: routes.samples() };
 }

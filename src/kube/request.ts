@@ -1,3 +1,4 @@
+import { parseDuration } from './duration.ts';
 import { StatusError } from './status.ts';
 
 export type Verb = 'get' | 'list' | 'watch' | 'create' | 'update' | 'patch' | 'delete' | 'deletecollection' | 'other';
@@ -15,7 +16,7 @@ export interface Target extends Resource {
   readonly subresource: string;
 }
 
-/** The query parameters of a read, as the server understands them. One that is absent is "", 0 or false. */
+/** A request's query parameters, as the server understands them. One that is absent is "", 0 or false. */
 export interface ReadOptions {
   readonly labelSelector: string;
   readonly fieldSelector: string;
@@ -27,6 +28,12 @@ export interface ReadOptions {
   readonly allowWatchBookmarks: boolean;
   /** Absent differs from false: a watch with no resourceVersion then starts with the present objects. */
   readonly sendInitialEvents: boolean | undefined;
+  /** The parameter `timeout`, in milliseconds. */
+  readonly timeoutMs: number;
+  readonly pretty: boolean;
+  readonly dryRun: boolean;
+  /** It has a parameter that the hub does not know, or cannot read. Only the server can say what such a read means. */
+  readonly opaque: boolean;
 }
 
 /** A method and URL, parsed the way kube-apiserver parses them. */
@@ -48,6 +55,12 @@ const VERBS = new Map<string, Verb>([
   ['DELETE', 'delete'],
 ]);
 
+/** The parameters of a read whose effect the hub knows. `includeObject` shapes only a Table. */
+const KNOWN_PARAMETERS = new Set([
+  ...['labelSelector', 'fieldSelector', 'resourceVersion', 'resourceVersionMatch', 'limit', 'continue'],
+  ...['watch', 'allowWatchBookmarks', 'sendInitialEvents', 'timeoutSeconds', 'timeout', 'pretty', 'includeObject'],
+]);
+
 /** Throws a 400 for a URL that the hub and the server might read differently. */
 export function parseQuestion(method: string, url: string): Question {
   const [path, query] = splitUrl(url);
@@ -59,7 +72,8 @@ export function parseQuestion(method: string, url: string): Question {
   if (verb === 'get' && watchPath) verb = 'watch';
   else if (verb === 'get' && target?.name === '') verb = parseFlag(params?.get('watch')) ? 'watch' : 'list';
   else if (verb === 'delete' && target?.name === '') verb = 'deletecollection';
-  return { method, url, verb, target, options: params ? readOptions(params) : NO_OPTIONS };
+  const options = query === '' ? NO_OPTIONS : readOptions(path, params, params ?? new URLSearchParams(query));
+  return { method, url, verb, target, options };
 }
 
 export function splitUrl(url: string): [path: string, query: string] {
@@ -156,7 +170,13 @@ function parseCount(params: URLSearchParams, name: string): number {
   return Math.max(0, Number(value));
 }
 
-function readOptions(params: URLSearchParams): ReadOptions {
+/** `params` is given for a get, list or watch of objects. Any request has `common`. */
+function readOptions(path: string, params = NO_PARAMETERS, common = NO_PARAMETERS): ReadOptions {
+  const timeoutMs = parseDuration(common.get('timeout') || '0');
+  let opaque = timeoutMs === undefined;
+  for (const name of common.keys()) {
+    opaque ||= !KNOWN_PARAMETERS.has(name) && !(name === 'hash' && path.startsWith('/openapi/v3/'));
+  }
   return {
     labelSelector: params.get('labelSelector') ?? '',
     fieldSelector: params.get('fieldSelector') ?? '',
@@ -167,7 +187,12 @@ function readOptions(params: URLSearchParams): ReadOptions {
     timeoutSeconds: parseCount(params, 'timeoutSeconds'),
     allowWatchBookmarks: parseFlag(params.get('allowWatchBookmarks')) ?? false,
     sendInitialEvents: parseFlag(params.get('sendInitialEvents')),
+    timeoutMs: timeoutMs ?? 0,
+    pretty: common.has('pretty'),
+    dryRun: common.has('dryRun'),
+    opaque,
   };
 }
 
-const NO_OPTIONS = readOptions(new URLSearchParams());
+const NO_PARAMETERS = new URLSearchParams();
+const NO_OPTIONS = readOptions('');

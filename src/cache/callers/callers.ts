@@ -4,7 +4,7 @@ import type { ApiRequest, ApiResponse, Handler, Stage } from '../../kube/handler
 import { callJson } from '../../kube/own-request.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { Store, Table } from '../store/store.ts';
-import { expiryOf, type Identity, identityOf, NODE } from './identity.ts';
+import { claimsOf, type Identity, identityOf, NODE, withUid } from './identity.ts';
 import { LocalPods } from './local-pods.ts';
 import { ServerClock } from './server-clock.ts';
 
@@ -37,7 +37,7 @@ const MAX_REFUSALS = 1024;
 /** Knows who a token stands for, on the server's word alone. */
 export class Callers {
   readonly pods = new LocalPods();
-  readonly clock: ServerClock;
+  readonly clock = new ServerClock();
   readonly #tokens: Table<Token>;
   readonly #lastUse = new WeakMap<Token, number>();
   readonly #reviews = new Map<string, Promise<void>>();
@@ -46,7 +46,14 @@ export class Callers {
 
   constructor(store: Store) {
     this.#tokens = store.table('tokens');
-    this.clock = new ServerClock(Math.max(0, ...Array.from(this.#tokens.values(), (token) => token.learnt)));
+    const restored = (): void => {
+      for (const { learnt } of this.#tokens.values()) this.clock.passed(learnt);
+      // These were refused while the store was still closed.
+      for (const key of [...this.#refusedUntil.keys()]) this.#withdraw(key);
+      this.pods.sweep();
+    };
+    restored();
+    this.#tokens.onRestore(restored);
     this.pods.onGone(() => {
       for (const [key, { identity }] of this.#tokens.entries()) {
         if (identity.pod !== undefined && !this.pods.has(identity.pod)) this.#tokens.delete(key);
@@ -79,7 +86,7 @@ export class Callers {
   known({ caller, impersonating }: ApiRequest): Identity | undefined {
     if (impersonating || caller.kind === 'anonymous') return undefined;
     if (caller.kind === 'node') return NODE;
-    const token = this.#tokens.get(keyOf(caller.authorization));
+    const token = this.#tokenOf(caller.authorization);
     if (token === undefined || token.withdrawn) return undefined;
     // Offline, kubelet can give a pod nothing better than its last token.
     if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
@@ -90,7 +97,7 @@ export class Callers {
   /** Asks the server about a token that is not known. Never rejects. */
   async identify(request: ApiRequest): Promise<Identity | undefined> {
     const identity = this.known(request);
-    if (identity || request.impersonating || request.caller.kind !== 'token') return identity;
+    if (identity || request.impersonating || request.rehearsal || request.caller.kind !== 'token') return identity;
     const key = keyOf(request.caller.authorization);
     if (performance.now() < (this.#refusedUntil.get(key) ?? 0)) return undefined;
     if (!this.#reviews.has(key) && this.#reviews.size < MAX_REVIEWS) {
@@ -102,8 +109,13 @@ export class Callers {
   }
 
   /** The server has just issued this token to kubelet, with an audience that the server itself accepts. */
-  issued(authorization: string, identity: Identity): void {
-    this.#learn(authorization, identity, true);
+  issued(authorization: string, identity: Identity): Identity {
+    return this.#learn(authorization, identity, true);
+  }
+
+  /** Completes the record of a token that was stored without its UID, so that its successors get its views. */
+  recall(authorization: string): void {
+    this.#tokenOf(authorization);
   }
 
   /** The link was back long enough for a pod's expired token to be refused, but not for kubelet to renew it. */
@@ -135,8 +147,33 @@ export class Callers {
     this.#refusedUntil.set(key, performance.now() + REFUSAL_MS);
   }
 
-  #learn(authorization: string, identity: Identity, issued: boolean | undefined): void {
-    const token: Token = { identity, learnt: this.clock.now(), expires: expiryOf(authorization), issued };
+  /** Version 0.1.0 kept no UIDs. Its owner goes to the first account that shows a token for it, and to no other. */
+  #tokenOf(authorization: string): Token | undefined {
+    const key = keyOf(authorization);
+    const token = this.#tokens.get(key);
+    if (token === undefined || token.identity.uid !== undefined) return token;
+    const { uid } = claimsOf(authorization);
+    const { owner } = token.identity;
+    const taken = [...this.#tokens.values()].some(
+      ({ identity }) => identity.owner === owner && identity.uid !== undefined,
+    );
+    const identity = this.#asKnown({ ...token.identity, uid, owner: taken ? withUid(owner, uid) : owner });
+    return this.#tokens.set(key, { ...token, identity }).get(key);
+  }
+
+  /** Under the owner that the same user's other tokens have, which may be one that lacks the UID. */
+  #asKnown(identity: Identity): Identity {
+    const { owner, uid = '' } = identity;
+    const same = [...this.#tokens.values()].find(
+      ({ identity: other }) =>
+        other.uid === uid && (withUid(other.owner, uid) === owner || other.owner === withUid(owner, uid)),
+    );
+    return same ? { ...identity, owner: same.identity.owner } : identity;
+  }
+
+  #learn(authorization: string, given: Identity, issued: boolean | undefined): Identity {
+    const identity = this.#asKnown(given);
+    const token: Token = { identity, learnt: this.clock.now(), expires: claimsOf(authorization).expires, issued };
     const key = keyOf(authorization);
     const others = [...this.#tokens.entries()].filter(([other]) => other !== key);
     const siblings = others.filter(([, other]) => haveOneHolder(other, token));
@@ -144,6 +181,7 @@ export class Callers {
     if (siblings.length >= MAX_TOKENS_PER_HOLDER) this.#evictFrom(siblings);
     else if (strangers.length >= MAX_STRANGERS) this.#evictFrom(strangers);
     this.#tokens.set(key, token);
+    return identity;
   }
 
   #evictFrom(candidates: [string, Token][]): void {

@@ -28,7 +28,7 @@ export class LocalPods {
       else gone = this.#graced.delete(uid);
     }
     for (const uid of before ?? []) if (!uids.has(uid)) this.grace(uid);
-    if (gone) this.#sweep();
+    if (gone) this.sweep();
   }
 
   /** Counts the pod as here for a short while, whatever the list says. */
@@ -39,7 +39,7 @@ export class LocalPods {
     // With a dead disk no list ever comes. The pods that are still here are among those that asked last.
     this.#graced.delete(this.#graced.keys().next().value as string);
     this.#listed ??= new Set();
-    this.#sweep();
+    this.sweep();
   }
 
   /** The listener forgets what it keeps for pods that `has` now denies. */
@@ -47,7 +47,7 @@ export class LocalPods {
     this.#listeners.push(listener);
   }
 
-  #sweep(): void {
+  sweep(): void {
     for (const listener of this.#listeners) listener();
   }
 }

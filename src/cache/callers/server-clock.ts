@@ -2,12 +2,12 @@ import { type Headers, header } from '../../kube/handler.ts';
 
 /** The API server's time, which is what tokens expire by. A node's own clock may jump by decades. */
 export class ServerClock {
-  readonly #notBefore: number;
+  #notBefore = 0;
   #offset: number | undefined;
 
-  /** `notBefore` is a time that is known to have passed. */
-  constructor(notBefore: number) {
-    this.#notBefore = notBefore;
+  /** This time is known to have passed before the process started. */
+  passed(time: number): void {
+    this.#notBefore = Math.max(this.#notBefore, time);
   }
 
   /** Takes the time from an answer of the server. */

@@ -1,5 +1,4 @@
-import { parseDuration } from '../../kube/duration.ts';
-import { type Question, splitUrl } from '../../kube/request.ts';
+import type { Question } from '../../kube/request.ts';
 import { namesVersion } from '../../kube/resource-version.ts';
 
 /** The state of the cluster that a read asks for. */
@@ -14,10 +13,9 @@ export type Moment =
 const TOKEN_VERSION = 'meta.k8s.io/v1';
 
 /** Undefined for parameters that the server would refuse, or that only it can judge. */
-export function momentOf({ verb, url, options }: Question): Moment | undefined {
+export function momentOf({ verb, options }: Question): Moment | undefined {
   const { resourceVersion: version, resourceVersionMatch: match, sendInitialEvents, limit } = options;
-  const timeout = new URLSearchParams(splitUrl(url)[1]).get('timeout');
-  if (!/^\d{0,20}$/.test(version) || (timeout && parseDuration(timeout) === undefined)) return undefined;
+  if (!/^\d{0,20}$/.test(version) || options.opaque) return undefined;
   const named = namesVersion(version);
   const loosely: Moment = named ? { at: 'notBefore', version } : { at: version === '' ? 'latest' : 'any' };
   if (verb === 'get') return loosely;

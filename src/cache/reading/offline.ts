@@ -5,16 +5,29 @@ import { contentTypeOf, type MediaRange } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { watchResponse } from '../../wire/watch.ts';
+import type { Observation } from '../observing/observation.ts';
+import type { Observations } from '../observing/observations.ts';
 import type { Content } from '../views/content.ts';
 import { covers, keyOf, type Scope, scopeOf } from '../views/scope.ts';
-import { acceptedBy, type Form, formOf, idOf, type Owner, subjectOf } from '../views/subject.ts';
-import type { View } from '../views/view.ts';
+import {
+  acceptedBy,
+  documentKey,
+  type Form,
+  formOf,
+  isHubsOwn,
+  isKubelet,
+  isVital,
+  type Owner,
+} from '../views/subject.ts';
+import type { Answer, View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 import { Cursor, expired } from './cursor.ts';
+import { readDocument } from './document.ts';
 import { listFrom, reaches } from './list.ts';
 import { type Moment, momentOf } from './moment.ts';
 import { offlineWatch, type Uplink } from './offline-watch.ts';
-import { select } from './selection.ts';
+import { isBootList, overlaid, overlayOf } from './overlay.ts';
+import { select, selected } from './selection.ts';
 
 /** The server refuses some other names outright, and quotes the rest in its own way. */
 const PLAIN_NAME = /^[\w.:@+=, -]*$/;
@@ -31,73 +44,109 @@ interface Asked {
   readonly request: ApiRequest;
   readonly scope: Scope;
   readonly moment: Moment;
+  readonly owner: string;
+  readonly agent: string;
 }
 
 /** What a view makes of a question: the answer, that an older view may know, or that none may be trusted. */
 type Verdict = ApiResponse | 'unknown' | 'unsafe';
 
+export interface OfflineParts {
+  readonly views: Views;
+  readonly observations: Observations;
+  readonly uplink: Uplink;
+  isSafe(view: View, content: Content): Promise<boolean> | boolean;
+}
+
 /** Answers reads from views, where the answer is certain. */
 export class Offline {
-  readonly #views: Views;
-  readonly #uplink: Uplink;
-  readonly #isSafe: (view: View, content: Content) => Promise<boolean> | boolean;
+  readonly #parts: OfflineParts;
 
-  constructor(views: Views, uplink: Uplink, isSafe: (view: View, content: Content) => Promise<boolean> | boolean) {
-    this.#views = views;
-    this.#uplink = uplink;
-    this.#isSafe = isSafe;
+  constructor(parts: OfflineParts) {
+    this.#parts = parts;
   }
 
-  async answer(request: ApiRequest, owner: Owner): Promise<ApiResponse | undefined> {
+  /** From the principal's views under any agent that `isCached` admits. */
+  async answer(
+    request: ApiRequest,
+    { owner }: Pick<Owner, 'owner'>,
+    isCached: (agent: string) => boolean = () => true,
+  ): Promise<Answer | undefined> {
+    const { views, isSafe } = this.#parts;
     const moment = momentOf(request);
     if (!moment) return undefined;
-    const asked = { request, moment, scope: scopeOf(request) };
+    const asked = { request, moment, scope: scopeOf(request), owner, agent: request.agent };
     /** Newer views that lack the object of a get. */
     const lacking: Scope[] = [];
-    for (const candidate of this.#candidates(asked, owner)) {
+    for (const candidate of this.#candidates(asked, isCached)) {
       const { view, holder } = candidate;
       const covered = covers(view.head.subject.scope, asked.scope);
       if (!covered && (request.verb !== 'get' || view.head.behind)) continue;
-      const content = view.head.behind ? undefined : (await this.#views.content(holder)) && holder.content;
+      const content = view.head.behind ? undefined : (await views.content(holder)) && holder.content;
       if (!content) return undefined;
+      const newer = this.#contradicting(asked, candidate, content);
+      if (newer.length > 0 && !(request.verb !== 'get' && isKubelet(asked) && isBootList(holder.head.subject)))
+        continue;
       let verdict: Verdict;
       if (holder.head.reply) verdict = { ...holder.head.reply, body: (content.get('') as RawObject).bytes };
       else if (request.verb === 'get') verdict = this.#get(asked, candidate, content, lacking);
-      else if (!(await this.#isSafe(holder, content)) || holder.content !== content) verdict = 'unsafe';
-      else verdict = this.#collection(asked, candidate, content);
+      else {
+        const overlay = newer.length > 0 && (await overlayOf(views, holder.head.subject, newer));
+        if (!(await isSafe(holder, content)) || holder.content !== content) return undefined;
+        verdict = this.#collection(asked, candidate, overlay ? overlaid(content, overlay) : content);
+      }
       if (verdict === 'unsafe') return undefined;
       if (verdict === 'unknown') continue;
-      this.#views.use(view);
-      this.#views.use(holder);
+      if (!request.rehearsal) for (const used of [view, holder]) views.use(used);
       const age = String(Math.max(0, Math.floor((Date.now() - holder.head.confirmedAt) / 1000)));
-      return { ...verdict, headers: { ...verdict.headers, 'cache-status': 'outpost; hit', age } };
+      const headers = { ...verdict.headers, 'cache-status': 'outpost; hit', age };
+      return { response: { ...verdict, headers }, view: holder };
     }
     return undefined;
   }
 
   /** The most recently confirmed first. Among those of one state, the Accept header decides. */
-  #candidates({ request, scope }: Asked, owner: Owner): Candidate[] {
-    const { catalog } = this.#views;
+  #candidates(asked: Asked, isCached: (agent: string) => boolean): Candidate[] {
+    const { views } = this.#parts;
+    const { request, scope } = asked;
     const ranges = acceptedBy(request);
-    const near = request.target?.subresource === '' ? catalog.near(owner, scope) : [];
-    const candidates: Candidate[] = [];
+    const near = views.catalog.near(asked, scope).filter(({ head }) => isCached(head.subject.agent));
+    const all: Candidate[] = [];
     for (const range of ranges) {
       const form = formOf(request, range);
       for (const view of form === 'document' ? [] : near) {
-        const { subject, source } = view.head;
-        const holder = source ? catalog.get(source) : view;
+        const { subject } = view.head;
+        const holder = views.holderOf(view);
         const fits = subject.encoding === range.encoding && (subject.form === form || subject.form === 'objects');
         const sameGet = request.verb === 'get' && subject.scope.namespace === scope.namespace;
-        if (holder && fits && (subject.verb === 'list' || sameGet)) candidates.push({ view, holder, range, form });
+        if (holder && fits && (subject.verb === 'list' || sameGet)) all.push({ view, holder, range, form });
       }
     }
-    candidates.sort(byRecency);
+    const candidates = ownFirst(asked, all).sort(byRecency);
     const [range] = ranges;
     const wantsDocument =
       range && request.verb !== 'watch' && (candidates.length === 0 || formOf(request, range) === 'document');
-    const document = wantsDocument && catalog.get(idOf(subjectOf(owner, request, scope, 'document')));
+    const wanted = wantsDocument && documentKey(request);
+    const documents = near.filter(({ head }) => head.subject.request === wanted);
+    if (!range || documents.length === 0) return candidates;
     // A Table that was read is a better answer than the plain objects that kubectl also accepts.
-    return document ? [{ view: document, holder: document, range, form: 'document' }] : candidates;
+    return documents.map((view): Candidate => ({ view, holder: view, range, form: 'document' })).sort(byRecency);
+  }
+
+  /** What the principal has seen that this view's answer would go back on. */
+  #contradicting(asked: Asked, { holder, form }: Candidate, content: Content): Observation[] {
+    const { request, scope, moment, owner } = asked;
+    const { head } = holder;
+    const past = moment.at === 'exactly' || moment.at === 'after';
+    if (past || isHubsOwn(asked) || head.reply?.status === 403) return [];
+    return this.#parts.observations.contradicting(owner, head, scope, () => {
+      if (head.reply?.status === 200) {
+        return readDocument({ ...head.reply, body: (content.get('') as RawObject).bytes }).objects;
+      }
+      if (head.reply) return [];
+      if (request.verb === 'get') return [content.get(keyOf(scope)) ?? []].flat();
+      return selected(content, select(head, scope, form));
+    });
   }
 
   #get({ scope, moment }: Asked, { view, holder, form }: Candidate, content: Content, lacking: Scope[]): Verdict {
@@ -121,23 +170,39 @@ export class Offline {
     return 'unknown';
   }
 
-  #collection({ request, scope, moment }: Asked, { view, holder, form, range }: Candidate, content: Content): Verdict {
+  #collection(
+    { request, scope, moment, owner, agent }: Asked,
+    { view, holder, form, range }: Candidate,
+    content: Content,
+  ): Verdict {
     const { head } = holder;
     const state = { content, version: head.resourceVersion };
     const selection = select(head, scope, form);
     if (!selection || !fitsNamespacing(scope, content, false)) return 'unknown';
     if (!reaches(state.version, moment)) {
       // A position in another question's history, such as a bookmark, says nothing about this view.
-      if (view === holder && !head.drifting && covers(scope, head.subject.scope)) this.#views.fallBehind(view);
+      const same =
+        view === holder && covers(scope, head.subject.scope) && (agent === head.subject.agent || !isVital({ owner }));
+      if (same && !head.drifting && !request.rehearsal) this.#parts.views.fallBehind(view);
       if (moment.at !== 'after') return 'unsafe';
     }
     if (request.verb === 'list') return listFrom(state, selection, moment, request.options.limit) ?? 'unknown';
     if (state.version === '') return 'unknown';
     const cursor = Cursor.open(state, selection, moment, request);
     const { encoding } = selection;
-    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, this.#uplink));
+    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, this.#parts.uplink));
     return watchResponse(encoding, [expired(encoding, request.options.resourceVersion, content.historyFrom)]);
   }
+}
+
+/**
+ * kubelet and the hub go by their own views where they have any, so that no other program on the node can spoil a
+ * boot. Only kubelet's own list of pods is checked against the pods on disk.
+ */
+function ownFirst(asked: Asked, candidates: Candidate[]): Candidate[] {
+  if (!isKubelet(asked) && !isHubsOwn(asked)) return candidates;
+  const own = candidates.filter(({ view }) => view.head.subject.agent === asked.agent);
+  return own.length > 0 || asked.scope.resource === 'pods' ? own : candidates;
 }
 
 function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Candidate): number {

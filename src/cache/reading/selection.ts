@@ -1,6 +1,7 @@
 import type { Encoding } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
 import { METADATA_ONLY, type RawObject, type TypeMeta } from '../../wire/raw-object.ts';
+import type { Content } from '../views/content.ts';
 import { keyOf, type Scope } from '../views/scope.ts';
 import type { Form } from '../views/subject.ts';
 import type { ViewHead } from '../views/view.ts';
@@ -40,4 +41,9 @@ export function select(head: ViewHead, scope: Scope, form: Form): Selection | un
       key.startsWith(prefix) && (scope.name === '' || object.meta.name === scope.name) && matches(object),
     shape: (object) => (reshaped ? object.metadataOnly() : object),
   };
+}
+
+/** The objects that a list would have. */
+export function selected(content: Content, selection: Selection | undefined): RawObject[] {
+  return content.entries().flatMap(([key, object]) => (selection?.includes(key, object) ? object : []));
 }

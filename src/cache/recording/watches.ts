@@ -5,8 +5,10 @@ import { UnreachableError } from '../../kube/status.ts';
 import { endsInitialEvents, type WatchEvent } from '../../wire/watch.ts';
 import { idOf, type Subject } from '../views/subject.ts';
 import type { Listing, Views } from '../views/views.ts';
+import type { Changing } from '../wait.ts';
 import { isForm } from './lists.ts';
 import type { RelistPace } from './relist-pace.ts';
+import { dropCopy } from './replies.ts';
 
 /** What a watch may bring while its view is being listed again. */
 const MAX_BACKLOG_BYTES = 8 << 20;
@@ -15,16 +17,58 @@ const WAIT_MS = 1000;
 export interface WatchContext {
   readonly views: Views;
   readonly pace: RelistPace;
+  /** Tells when more may be cached than before. */
+  readonly selection: Changing;
+  /** The views' `sequence` when the watch left for the server. */
+  readonly askedAt: number;
   /** Lists the latest state into the view, as the watch's caller. Resolves to its resourceVersion. */
   relist(subject: Subject, request: ApiRequest): Promise<string>;
 }
 
-/** Extends a view with a watch's events as they pass, and lists it again where they do not continue from it. */
-export class WatchRecorder {
+/** Passes a watch's events on, and records them from the moment at which `subject` names a view for them. */
+export async function* recordWatch(
+  context: WatchContext,
+  request: ApiRequest,
+  events: AsyncIterable<WatchEvent[]>,
+  subject: () => Subject | undefined,
+): AsyncGenerator<WatchEvent[]> {
+  const { resourceVersion, sendInitialEvents } = request.options;
+  let position = namesVersion(resourceVersion) && !sendInitialEvents ? resourceVersion : '';
+  let untouched = true;
+  let recorder: WatchRecorder | undefined;
+  const begin = (): void => {
+    const wanted = subject();
+    if (!wanted) return;
+    stopWaiting();
+    recorder = new WatchRecorder(context, wanted, request, position, untouched && sendInitialEvents === true);
+  };
+  const stopWaiting = context.selection.onChange(begin);
+  try {
+    begin();
+    for await (const batch of events) {
+      if (!recorder) begin();
+      if (recorder) recorder.take(batch);
+      else {
+        untouched = false;
+        // Initial events come in no order, so only a bookmark places a watch that began with them.
+        const last = batch.findLast(({ type }) => (position === '' ? type === 'BOOKMARK' : type !== 'ERROR'));
+        position = last?.object.meta.resourceVersion ?? position;
+      }
+      yield batch;
+    }
+  } finally {
+    stopWaiting();
+    recorder?.end();
+  }
+}
+
+/** Extends a view with a watch's events, and lists it again where they do not continue from it. */
+class WatchRecorder {
   readonly #context: WatchContext;
   readonly #subject: Subject;
   readonly #request: ApiRequest;
   readonly #id: string;
+  readonly #unwatch: () => void;
   /** The highest resourceVersion that the client has seen. */
   #position: string;
   /** The initial events of a streaming list, until their end. */
@@ -35,34 +79,27 @@ export class WatchRecorder {
   #mending = false;
   #ended = false;
 
-  constructor(context: WatchContext, subject: Subject, request: ApiRequest) {
+  /** `streaming` says that the initial events of a streaming list come next. */
+  constructor(context: WatchContext, subject: Subject, request: ApiRequest, position: string, streaming: boolean) {
+    const { views, askedAt } = context;
     this.#context = context;
     this.#subject = subject;
     this.#request = request;
     this.#id = idOf(subject);
-    this.#placed = namesVersion(request.options.resourceVersion);
-    this.#position = request.options.resourceVersion;
+    this.#placed = position !== '';
+    this.#position = position;
+    this.#unwatch = views.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
+    if (streaming) this.#initial = { listing: views.listing(subject, askedAt), whole: true };
+    else this.#extend([], this.#placed && !views.catalog.get(this.#id)?.head.drifting);
   }
 
-  async *record(events: AsyncIterable<WatchEvent[]>, askedAt: number): AsyncGenerator<WatchEvent[]> {
-    const { views } = this.#context;
-    const unwatch = views.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
-    try {
-      if (this.#request.options.sendInitialEvents) {
-        this.#initial = { listing: views.listing(this.#subject, askedAt), whole: true };
-      } else this.#extend([], this.#placed && !views.catalog.get(this.#id)?.head.drifting);
-      for await (const batch of events) {
-        this.#take(batch);
-        yield batch;
-      }
-    } finally {
-      this.#ended = true;
-      this.#initial?.listing.discard();
-      unwatch();
-    }
+  end(): void {
+    this.#ended = true;
+    this.#initial?.listing.discard();
+    this.#unwatch();
   }
 
-  #take(batch: WatchEvent[]): void {
+  take(batch: WatchEvent[]): void {
     const error = batch.findIndex(({ type }) => type === 'ERROR');
     let events = error < 0 ? batch : batch.slice(0, error);
     this.#ended ||= events.length > 0 && !isForm(this.#subject, (events[0] as WatchEvent).object.type);
@@ -99,7 +136,10 @@ export class WatchRecorder {
       if (compareVersions(object.meta.resourceVersion, this.#position) > 0)
         this.#position = object.meta.resourceVersion;
     }
-    if (this.#placed && views.extend(this.#id, from, events)) return;
+    if (this.#placed && views.extend(this.#id, from, events)) {
+      for (const { type, object } of events) if (type !== 'BOOKMARK') dropCopy(views, this.#subject, object);
+      return;
+    }
     const view = views.catalog.get(this.#id);
     if (view && proof && compareVersions(view.head.resourceVersion, this.#position) < 0) views.fallBehind(view);
     if (this.#backlog) {

@@ -1,7 +1,9 @@
 import type { SelfSubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
-import type { ApiRequest, Handler } from '../../kube/handler.ts';
+import type { ApiRequest, Caller, Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
-import type { Scope } from '../views/scope.ts';
+import { splitUrl } from '../../kube/request.ts';
+import { StatusError } from '../../kube/status.ts';
+import { type Scope, scopeOf } from '../views/scope.ts';
 
 const REVIEW_URL = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
 const REMEMBERED_MS = 3000;
@@ -11,6 +13,7 @@ const MAX_REMEMBERED = 1024;
 /** Asks the server, with the reader's own credentials, whether it may make exactly this request. */
 export class Permissions {
   readonly #handle: Handler;
+  /** By the caller and the question. */
   readonly #recent = new Map<string, Promise<boolean>>();
 
   constructor(handle: Handler) {
@@ -20,23 +23,41 @@ export class Permissions {
   /** False for any doubt: the request then goes to the server, which has the last word. */
   allow({ caller, verb }: ApiRequest, scope: Scope): Promise<boolean> | boolean {
     const resourceAttributes = attributesOf(verb, scope);
-    const key = JSON.stringify([caller, resourceAttributes]);
+    const key = JSON.stringify(caller) + JSON.stringify(resourceAttributes);
     const known = this.#recent.get(key);
     if (known || this.#recent.size >= MAX_REMEMBERED) return known ?? false;
-    const json = {
-      apiVersion: 'authorization.k8s.io/v1',
-      kind: 'SelfSubjectAccessReview',
-      spec: { resourceAttributes },
-    };
-    const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
-    const allowed = callJson<SelfSubjectAccessReview>(this.#handle, 'POST', REVIEW_URL, { caller, json, signal })
-      .then(({ status }) => status?.allowed === true)
-      .catch(() => false);
+    const allowed = this.#review(caller, { resourceAttributes }).catch(() => false);
+    const expire = (): unknown => this.#recent.get(key) === allowed && this.#recent.delete(key);
     this.#recent.set(key, allowed);
-    void allowed.then((yes) =>
-      yes ? setTimeout(() => this.#recent.delete(key), REMEMBERED_MS).unref() : this.#recent.delete(key),
-    );
+    void allowed.then((yes) => (yes ? setTimeout(expire, REMEMBERED_MS).unref() : expire()));
     return allowed;
+  }
+
+  /** The server has refused this caller something, so what it allowed a moment ago is asked again. */
+  forget(caller: Caller): void {
+    const prefix = JSON.stringify(caller);
+    for (const key of this.#recent.keys()) if (key.startsWith(prefix)) this.#recent.delete(key);
+  }
+
+  /** The server has failed this read. True if it allows the read, or fails at the hub's own plain question too. */
+  async survivesFailure(request: ApiRequest): Promise<boolean> {
+    const { caller, verb, target, url } = request;
+    if (caller.kind === 'node') return true;
+    const spec = target
+      ? { resourceAttributes: { ...attributesOf(verb, scopeOf(request)), subresource: target.subresource } }
+      : { nonResourceAttributes: { verb, path: splitUrl(url)[0] } };
+    return this.#review(caller, spec).catch((error) => error instanceof StatusError && error.status.code >= 500);
+  }
+
+  async #review(caller: Caller, spec: object): Promise<boolean> {
+    const json = { apiVersion: 'authorization.k8s.io/v1', kind: 'SelfSubjectAccessReview', spec };
+    const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
+    const { status } = await callJson<SelfSubjectAccessReview>(this.#handle, 'POST', REVIEW_URL, {
+      caller,
+      json,
+      signal,
+    });
+    return status?.allowed === true;
   }
 }
 

@@ -2,15 +2,15 @@ import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.
 import { ownRequest } from '../../kube/own-request.ts';
 import { pathOf, qualifiedName, type Resource } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import { UnreachableError } from '../../kube/status.ts';
+import { StatusError, UnreachableError } from '../../kube/status.ts';
 import type { Log } from '../../telemetry.ts';
 import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
 import { follow } from '../../wire/follow.ts';
-import { frameWatch } from '../../wire/framing.ts';
+import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
 import { latestVersion } from '../../wire/relist.ts';
+import type { WatchEvent } from '../../wire/watch.ts';
 import { NODE } from '../callers/identity.ts';
-import { SHARED_AGENT } from '../owners.ts';
-import { idOf } from '../views/subject.ts';
+import { idOf, SHARED_AGENT } from '../views/subject.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 import { until } from '../wait.ts';
@@ -22,6 +22,8 @@ const LIST_PATIENCE_MS = 30 * 60_000;
 const WATCH_PATIENCE_MS = 5000;
 /** The server sends a bookmark two seconds before a watch ends. */
 const BOOKMARK_TIMEOUT_SECONDS = 3;
+/** How long the resumed watch gets to bring what the view has missed, before a second one is opened. */
+const RESUME_PATIENCE_MS = 300;
 const RETRY_PROOF_MS = 10 * 60_000;
 
 export interface SharingContext {
@@ -50,6 +52,8 @@ export class SharedView {
   readonly #listeners = new Set<() => void>();
   #phase: 'loading' | 'syncing' | 'live' = 'loading';
   #provableFrom = 0;
+  /** Whether it has caught up with the server since it was read from disk, or since the link last dropped. */
+  #current: Promise<boolean> | undefined;
 
   constructor(context: SharingContext, { group, version, resource }: Resource, encoding: Encoding) {
     const scope = { group, version, resource, namespace: '', name: '', labelSelector: '', fieldSelector: '' };
@@ -58,6 +62,8 @@ export class SharedView {
     this.encoding = encoding;
     this.#context = context;
     context.views.memory.pinned.add(this.id);
+    const unlisten = context.link.onChange(() => (this.#current = undefined));
+    this.#stopped.signal.addEventListener('abort', unlisten);
     void this.#run();
   }
 
@@ -88,6 +94,22 @@ export class SharedView {
     if (latest === '' || compareVersions(known, latest) > 0) return false;
     await this.settled(signal);
     return this.#reach(latest, signal);
+  }
+
+  /** Whether it is as recent as the server's own cache, which is what answers `resourceVersion=0`. */
+  isCurrent(): Promise<boolean> | boolean {
+    if (!this.live) return false;
+    if (this.#current) return this.#current;
+    const proof = this.#proveCurrent(
+      AbortSignal.any([this.#stopped.signal, AbortSignal.timeout(WATCH_PATIENCE_MS)]),
+    ).catch(() => false);
+    this.#current = proof;
+    // A watch that the link's loss has cut short ends as cleanly as one with nothing to tell.
+    return proof.then((proven) => {
+      const holds = this.#current === proof;
+      if (holds && !proven) this.#current = undefined;
+      return holds && proven;
+    });
   }
 
   /** Whether a reader's version is from before a restore of etcd. Usually the view just lags behind its list. */
@@ -126,7 +148,10 @@ export class SharedView {
     await follow((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
       listing: () => this.#enter('syncing', this.problem),
       items: () => {},
-      listed: () => this.#enter('live'),
+      listed: (): void => {
+        this.#current = Promise.resolve(true);
+        this.#enter('live');
+      },
       events: () => {},
       failed: (error): void => {
         this.refused = [403, 404, 406].includes((error as UnreachableError).status?.code);
@@ -148,10 +173,40 @@ export class SharedView {
 
   /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
   async #reach(version: string, signal: AbortSignal): Promise<boolean> {
+    if (!this.live || this.#hasReached(version)) return this.#hasReached(version);
+    for await (const batch of this.#watchBriefly(BOOKMARK_TIMEOUT_SECONDS, signal)) {
+      if (this.#hasReached(version) || batch.at(-1)?.type === 'ERROR') return this.#hasReached(version);
+    }
+    // With an etcd that does not report progress, the server's bookmarks never catch up.
+    this.#provableFrom = performance.now() + RETRY_PROOF_MS;
+    return false;
+  }
+
+  /** The view has the version of the server's cache, or a watch from the view's version stays empty for a second. */
+  async #proveCurrent(signal: AbortSignal): Promise<boolean> {
+    const query = 'resourceVersion=0&fieldSelector=metadata.name%3D-';
+    const request = ownRequest('GET', `${pathOf(this.resource)}?${query}`, { signal });
+    const version = (await frameList(await bufferResponse(await this.#context.direct(request)))?.body.read(() => {}))
+      ?.resourceVersion;
+    const content = this.live?.content;
+    if (!version || !content) return false;
+    if (await until(() => this.#hasReached(version), content, RESUME_PATIENCE_MS, signal)) return true;
+    let quiet = true;
+    for await (const batch of this.#watchBriefly(1, signal)) {
+      if (this.#hasReached(version)) return true;
+      quiet &&= batch.every(({ type }) => type === 'BOOKMARK');
+    }
+    return quiet;
+  }
+
+  #hasReached(version: string): boolean {
+    return compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
+  }
+
+  /** A second watch from the view's version. Its events extend the view before they are yielded. */
+  async *#watchBriefly(seconds: number, signal: AbortSignal): AsyncGenerator<WatchEvent[]> {
     const from = this.live?.head.resourceVersion;
-    const reached = (): boolean => compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
-    if (from === undefined || reached()) return reached();
-    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${BOOKMARK_TIMEOUT_SECONDS}&resourceVersion=${from}`;
+    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${seconds}&resourceVersion=${from}`;
     const done = new AbortController();
     const options = {
       signal: AbortSignal.any([signal, done.signal]),
@@ -159,15 +214,17 @@ export class SharedView {
     };
     try {
       const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
-      for await (const batch of frameWatch(response)?.body.events ?? []) {
-        if (reached() || batch.at(-1)?.type === 'ERROR') return reached();
-      }
+      const watch = frameWatch(response);
+      if (!watch)
+        throw new StatusError(
+          response.status,
+          '',
+          `a watch of ${qualifiedName(this.resource)} got HTTP ${response.status}`,
+        );
+      yield* watch.body.events;
     } finally {
       done.abort();
     }
-    // With an etcd that does not report progress, the server's bookmarks never catch up.
-    this.#provableFrom = performance.now() + RETRY_PROOF_MS;
-    return false;
   }
 
   #ask(request: ApiRequest): Promise<ApiResponse> {

@@ -1,20 +1,24 @@
-import { type ApiRequest, type ApiResponse, type Handler, header } from '../../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
+import { UnreachableError } from '../../kube/status.ts';
 import type { Encoding } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
 import { aheadOfServer } from '../../wire/relist.ts';
 import { expiredEvent, watchResponse } from '../../wire/watch.ts';
+import type { Identity } from '../callers/callers.ts';
+import type { Observations } from '../observing/observations.ts';
 import type { Owners } from '../owners.ts';
 import { Cursor } from '../reading/cursor.ts';
 import { listFrom, reaches } from '../reading/list.ts';
 import { type Moment, momentOf } from '../reading/moment.ts';
-import { select } from '../reading/selection.ts';
+import { select, selected } from '../reading/selection.ts';
 import { type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, type Form, formOf, idOf, isKeptRead, type Subject, subjectOf } from '../views/subject.ts';
-import type { View } from '../views/view.ts';
+import type { Answer, View } from '../views/view.ts';
 import { GrantReview } from './grant-review.ts';
-import { Permissions } from './permissions.ts';
+import type { Permissions } from './permissions.ts';
 import { SharedView, type SharingContext } from './shared-view.ts';
 import { sharedWatch } from './shared-watch.ts';
 
@@ -31,7 +35,20 @@ export interface SharedReport {
   readonly problem?: string;
 }
 
+/** Why a read goes to the server. */
+export type Bypass =
+  'not shared' | 'not authorised' | 'only the server can tell' | 'cheaper to ask' | 'view not in step' | 'error';
+
+/** What is known about those who read. */
+export interface Readers {
+  readonly owners: Owners;
+  readonly permissions: Permissions;
+  readonly observations: Observations;
+}
+
 interface Reading {
+  /** The hub asks, for a filter's input. */
+  readonly own: boolean;
   readonly request: ApiRequest;
   readonly scope: Scope;
   readonly moment: Moment;
@@ -43,28 +60,28 @@ interface Reading {
 export class Sharing {
   readonly grants: GrantReview;
   readonly #context: SharingContext;
-  readonly #owners: Owners;
+  readonly #readers: Readers;
   readonly #resources: ReadonlySet<string>;
-  readonly #permissions: Permissions;
   readonly #shared = new Map<string, SharedView>();
 
-  constructor(context: SharingContext, owners: Owners, resources: readonly Resource[]) {
+  constructor(context: SharingContext, readers: Readers, resources: readonly Resource[]) {
     this.#context = context;
-    this.#owners = owners;
+    this.#readers = readers;
     this.#resources = new Set(resources.map(nameOf));
     this.grants = new GrantReview(context.views, context.direct);
-    this.#permissions = new Permissions(context.direct);
   }
 
-  readonly handle: Handler = (request) => {
+  /** The answer from a shared view, or why there is none. Only a reader that has left makes it reject. */
+  serve(request: ApiRequest): Bypass | Promise<Answer | Bypass> {
     const reading = this.#reading(request);
-    const { recorded } = this.#context;
-    if (!reading) return recorded(request);
-    return this.#serve(reading).then(
-      (response) => response ?? recorded(request),
-      () => recorded(request),
-    );
-  };
+    if (typeof reading === 'string') return reading;
+    return this.#serve(reading).catch((error: Error) => {
+      request.signal.throwIfAborted();
+      if (error instanceof UnreachableError) return 'view not in step';
+      this.#context.log.warn({ problem: error.message }, 'a shared view failed a read, which goes to the server');
+      return 'error';
+    });
+  }
 
   /** Stops what nobody has read for a while. */
   tick(seconds: number): void {
@@ -86,60 +103,82 @@ export class Sharing {
     for (const shared of this.#shared.values()) shared.stop();
   }
 
-  #reading(request: ApiRequest): Reading | undefined {
+  #reading(request: ApiRequest): Reading | Bypass {
     const { verb, target, caller } = request;
-    if ((verb !== 'list' && verb !== 'watch') || !target || !this.#resources.has(nameOf(target))) return undefined;
-    if (caller.kind === 'anonymous' || request.impersonating || !this.#context.link.online) return undefined;
+    if ((verb !== 'list' && verb !== 'watch') || !target || !this.#resources.has(nameOf(target))) return 'not shared';
+    if (caller.kind === 'anonymous' || request.impersonating) return 'not authorised';
+    if (!this.#context.link.online) return 'view not in step';
     const [range] = acceptedBy(request);
     const form = formOf(request, range);
     const scope = scopeOf(request);
     let moment = momentOf(request);
-    if (!moment || !range?.encoding || form === 'document' || !isKeptRead(request) || !matcher(scope, scope))
-      return undefined;
-    if (
-      range.encoding === 'json' &&
-      (WANTS_PRETTY.test(header(request.headers, 'user-agent')) || /[?&]pretty=/.test(request.url))
-    ) {
-      return undefined;
-    }
+    const indented = request.options.pretty || WANTS_PRETTY.test(header(request.headers, 'user-agent'));
+    if (!moment || !range?.encoding || form === 'document' || (indented && range.encoding === 'json'))
+      return 'only the server can tell';
+    if (!isKeptRead(request) || !matcher(scope, scope)) return 'only the server can tell';
+    const own = caller.kind === 'node' && request.agent === HUB_AGENT;
     if (moment.at === 'latest') {
       // The filters' inputs follow their lists with a watch, so any state will do.
-      if (caller.kind === 'node' && request.agent === HUB_AGENT) moment = { at: 'any' };
+      if (own) moment = { at: 'any' };
       // Proving that the view is current would take longer than asking for so little.
-      else if (verb === 'list' && (scope.namespace !== '' || scope.name !== '')) return undefined;
+      else if (verb === 'list' && (scope.namespace !== '' || scope.name !== '')) return 'cheaper to ask';
     }
-    return { request, scope, moment, form, encoding: range.encoding };
+    return { request, scope, moment, form, encoding: range.encoding, own };
   }
 
-  async #serve(reading: Reading): Promise<ApiResponse | undefined> {
-    const { request, scope, moment, form, encoding } = reading;
+  async #serve(reading: Reading): Promise<Answer | Bypass> {
+    const { request, scope, moment, form, encoding, own } = reading;
+    const { owners, permissions, observations } = this.#readers;
     const key = `${nameOf(scope)} ${encoding}`;
-    if (this.#shared.get(key)?.refused) return undefined;
-    const [allowed, owner] = await Promise.all([
-      this.#permissions.allow(request, scope),
-      this.#owners.identify(request),
+    if (this.#shared.get(key)?.refused) return 'not shared';
+    const [allowed, identity] = await Promise.all([
+      permissions.allow(request, scope),
+      owners.callers.identify(request),
     ]);
-    if (!allowed) return undefined;
+    if (!allowed) return 'not authorised';
     const shared = this.#shared.get(key) ?? new SharedView(this.#context, scope, encoding);
     this.#shared.set(key, shared);
+
+    const present = !own && (moment.at === 'any' || moment.at === 'notBefore');
     shared.readers++;
     try {
       if (moment.at !== 'latest') await shared.settled(request.signal);
-      else if (!(await shared.catchUp(request.signal))) return undefined;
+      else if (!(await shared.catchUp(request.signal))) return 'view not in step';
+      if (present && !(await shared.isCurrent())) return 'view not in step';
       if (moment.at === 'after' && (await shared.isForeign(moment.version, request.signal))) {
-        return watchResponse(encoding, [expiredEvent(encoding, aheadOfServer(moment.version))]);
+        return { response: watchResponse(encoding, [expiredEvent(encoding, aheadOfServer(moment.version))]) };
       }
     } finally {
       shared.readers--;
       shared.idleSeconds = 0;
     }
     const view = shared.live;
-    const response = view && this.#answer(reading, shared, view);
-    if (!response || !owner) return response;
-    const subject = subjectOf(owner, request, scope, form, encoding);
-    this.#grant(subject, view);
-    if (request.verb === 'watch') this.#keepGranted(subject, view, request.signal);
-    return response;
+    if (!view?.content) return 'view not in step';
+    const { head, content } = view;
+    const objects = (): RawObject[] => selected(content, select(head, scope, form));
+    if (present && identity && observations.contradicting(identity.owner, head, scope, objects).length > 0)
+      return 'view not in step';
+    const response = this.#answer(reading, shared, view);
+    if (!response) return 'view not in step';
+    if (identity) this.#grantWhenCached(reading, identity, view);
+    return { response, view };
+  }
+
+  /** A watch may come to be cached while it is open. */
+  #grantWhenCached({ request, scope, form, encoding }: Reading, identity: Identity, view: View): void {
+    const { owners } = this.#readers;
+    const { verb, signal } = request;
+    const grant = (): boolean => {
+      const owner = owners.ownerOf(request, identity);
+      if (!owner) return false;
+      const subject = this.#context.views.catalog.resolve(subjectOf(owner, request, scope, form, encoding));
+      this.#grant(subject, view);
+      if (verb === 'watch') this.#keepGranted(subject, view, signal);
+      return true;
+    };
+    if (grant() || verb !== 'watch' || signal.aborted) return;
+    const stop = owners.onChange(() => grant() && stop());
+    signal.addEventListener('abort', stop);
   }
 
   #answer(

@@ -1,5 +1,5 @@
-import type { Scope } from './scope.ts';
-import type { Owner } from './subject.ts';
+import { overlaps, type Scope, storageOf } from './scope.ts';
+import { idOf, isHubsOwn, isKubelet, type Owner, type Subject } from './subject.ts';
 import type { View } from './view.ts';
 
 const NONE: ReadonlySet<View> = new Set();
@@ -8,6 +8,7 @@ const NONE: ReadonlySet<View> = new Set();
 export class Catalog {
   readonly #byId = new Map<string, View>();
   readonly #byOwner = new Map<string, Set<View>>();
+  readonly #byResource = new Map<string, Set<View>>();
   readonly #byName = new Map<string, Set<View>>();
 
   get size(): number {
@@ -27,17 +28,47 @@ export class Catalog {
     return this.#byOwner.get(owner) ?? NONE;
   }
 
-  /** The owner's views of this resource that may hold objects of this namespace and name. */
-  near(owner: Owner, scope: Scope): View[] {
+  /** The owner's views, under any agent and API version, that may hold an object of this namespace and name. */
+  overlapping(owner: Pick<Owner, 'owner'>, scope: Scope): View[] {
+    const ofResource = this.#byResource.get(resourceKey(owner, scope));
+    if (!ofResource) return [];
+    const named = (name: string): Iterable<View> => this.#byName.get(nameKey(owner, scope, name)) ?? NONE;
+    const views = scope.name === '' ? [...ofResource] : [...named(scope.name), ...named('')];
+    return views.filter(({ head }) => overlaps(head.subject.scope, scope));
+  }
+
+  /** The owner's views, under any agent, that are of this API version and at least as wide, selectors aside. */
+  near(owner: Pick<Owner, 'owner'>, scope: Scope): View[] {
     const named = this.#byName.get(nameKey(owner, scope, scope.name)) ?? NONE;
     const unnamed = scope.name === '' ? NONE : (this.#byName.get(nameKey(owner, scope, '')) ?? NONE);
-    return [...named, ...unnamed].filter(({ head }) => ['', scope.namespace].includes(head.subject.scope.namespace));
+    return [...named, ...unnamed].filter(({ head }) => {
+      const { group, version, namespace } = head.subject.scope;
+      return group === scope.group && version === scope.version && (namespace === '' || namespace === scope.namespace);
+    });
+  }
+
+  /**
+   * A principal has one view of a question, whichever of its agents asks. kubelet and the hub keep their own, since
+   * those are kept and checked by other rules.
+   */
+  resolve(subject: Subject): Subject {
+    const apart = (owner: Owner): boolean => isKubelet(owner) || isHubsOwn(owner);
+    const id = idOf(subject);
+    if (apart(subject) || this.#byId.has(id)) return subject;
+    const same = this.near(subject, subject.scope).find(
+      ({ head }) =>
+        head.subject.agent !== subject.agent &&
+        !apart(head.subject) &&
+        idOf({ ...head.subject, agent: subject.agent }) === id,
+    );
+    return same?.head.subject ?? subject;
   }
 
   add(view: View): void {
     const { subject } = view.head;
     this.#byId.set(view.id, view);
     join(this.#byOwner, subject.owner, view);
+    join(this.#byResource, resourceKey(subject, subject.scope), view);
     join(this.#byName, nameKey(subject, subject.scope, subject.scope.name), view);
   }
 
@@ -50,12 +81,17 @@ export class Catalog {
     const { subject } = view.head;
     this.#byId.delete(view.id);
     leave(this.#byOwner, subject.owner, view);
+    leave(this.#byResource, resourceKey(subject, subject.scope), view);
     leave(this.#byName, nameKey(subject, subject.scope, subject.scope.name), view);
   }
 }
 
-function nameKey({ owner, agent }: Owner, { group, version, resource }: Scope, name: string): string {
-  return `${owner}\n${agent}\n${group}/${version}/${resource}/${name}`;
+export function resourceKey({ owner }: Pick<Owner, 'owner'>, scope: Scope): string {
+  return `${owner}\n${storageOf(scope)}`;
+}
+
+function nameKey(owner: Pick<Owner, 'owner'>, scope: Scope, name: string): string {
+  return `${resourceKey(owner, scope)}/${name}`;
 }
 
 export function join<T>(groups: Map<string, Set<T>>, key: string, member: T): void {

@@ -40,6 +40,19 @@ export function covers(wide: Scope, narrow: Scope): boolean {
   return implies({ labelSelector: narrow.labelSelector, fieldSelector: terms.filter(Boolean).join(',') }, wide);
 }
 
+export type Place = Pick<Scope, 'namespace' | 'name'>;
+
+/** Whether one object could be in both. */
+export function overlaps(a: Place, b: Place): boolean {
+  const meet = (x: string, y: string): boolean => x === '' || y === '' || x === y;
+  return meet(a.namespace, b.namespace) && meet(a.name, b.name);
+}
+
+/** Equal for the resources that serve the same objects: all versions of one, and Events in both of their groups. */
+export function storageOf({ group, resource }: Resource): string {
+  return `${group === 'events.k8s.io' ? '' : group}/${resource}`;
+}
+
 /** An object's key in etcd, below its resource. The server lists in this order. */
 export function keyOf({ namespace, name }: { readonly namespace: string; readonly name: string }): string {
   return namespace === '' ? name : `${namespace}/${name}`;

@@ -1,10 +1,11 @@
 import { type ApiRequest, header } from '../../kube/handler.ts';
+import { HUB_AGENT } from '../../kube/own-request.ts';
 import { splitUrl, withQuery } from '../../kube/request.ts';
 import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
 import { NODE } from '../callers/identity.ts';
 import type { Scope } from './scope.ts';
 
-/** The caller and agent that asked. */
+/** The principal that a view belongs to, and the agent for which it was first kept. */
 export interface Owner {
   readonly owner: string;
   readonly user: string;
@@ -35,8 +36,13 @@ export function subjectOf(
 ): Subject {
   const verb = request.verb === 'list' || request.verb === 'watch' ? 'list' : 'get';
   if (form !== 'document') return { owner, user, agent, verb, scope, form, encoding };
+  return { owner, user, agent, verb, scope, form, request: documentKey(request) };
+}
+
+/** A document answers only requests with the same URL and Accept. */
+export function documentKey(request: ApiRequest): string {
   const { url } = withQuery(request, { timeout: undefined, timeoutSeconds: undefined });
-  return { owner, user, agent, verb, scope, form, request: `${url} ${header(request.headers, 'accept')}` };
+  return `${url} ${header(request.headers, 'accept')}`;
 }
 
 export function idOf({ owner, agent, verb, scope, form, encoding, request }: Subject): string {
@@ -45,8 +51,20 @@ export function idOf({ owner, agent, verb, scope, form, encoding, request }: Sub
   return JSON.stringify([owner, agent, ...question, form, request ?? encoding]);
 }
 
+/** The agent of the shared views. No User-Agent can claim it, since an agent ends at the first slash. */
+export const SHARED_AGENT = `${HUB_AGENT}/shared`;
+
+/** Whether the hub asks for itself: for a filter's input, or to fill a shared view. */
+export function isHubsOwn({ owner, agent }: Pick<Owner, 'owner' | 'agent'>): boolean {
+  return owner === NODE.owner && (agent === HUB_AGENT || agent === SHARED_AGENT);
+}
+
+export function isKubelet({ owner, agent }: Pick<Owner, 'owner' | 'agent'>): boolean {
+  return owner === NODE.owner && agent === 'kubelet';
+}
+
 /** Whether it is the node's, which no pod may crowd out. */
-export function isVital({ owner }: Owner): boolean {
+export function isVital({ owner }: Pick<Owner, 'owner'>): boolean {
   return owner === NODE.owner;
 }
 
@@ -67,10 +85,14 @@ const DESCRIPTIONS =
 /** What a view's description holds is in memory, and a client chooses it. */
 const MAX_REQUEST_LENGTH = 2048;
 
+export function isRead({ verb }: ApiRequest): boolean {
+  return verb === 'get' || verb === 'list' || verb === 'watch';
+}
+
 /** Reads of state. Logs, health checks and whatever lies behind `proxy` are about the moment. */
 export function isKeptRead(request: ApiRequest): boolean {
-  const { verb, target, url } = request;
-  if (verb !== 'get' && verb !== 'list' && verb !== 'watch') return false;
+  const { target, url, options } = request;
+  if (!isRead(request) || options.opaque) return false;
   if (url.length + request.agent.length + header(request.headers, 'accept').length > MAX_REQUEST_LENGTH) return false;
   if (!target) return DESCRIPTIONS.test(splitUrl(url)[0]);
   return target.subresource === '' || target.subresource === 'status' || target.subresource === 'scale';

@@ -1,4 +1,4 @@
-import type { Headers } from '../../kube/handler.ts';
+import type { ApiResponse, Headers } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
@@ -25,6 +25,8 @@ export interface ViewHead extends Description {
   resourceVersion: string;
   /** Counts the server's confirmations across views. Unlike clocks and resourceVersions, it never goes back. */
   sequence: number;
+  /** The `sequence` when its last list or get left for the server. Absent in a view of version 0.1.0. */
+  askedAt?: number;
   /** Wall time of the last confirmation, for `Age` alone. */
   confirmedAt: number;
   /** In seconds of time online. */
@@ -48,6 +50,12 @@ export interface View {
   content?: Content;
   /** The read from disk that is under way, and the events that came since it began. */
   loading?: { readonly done: Promise<'failed' | undefined>; readonly missed: WatchEvent[] };
+}
+
+/** An answer, with the view that its objects come from unless they are the server's. */
+export interface Answer {
+  readonly response: ApiResponse;
+  readonly view?: View;
 }
 
 export function replay({ subject, type }: ViewHead, { entries, historyFrom }: ViewLog): Content {

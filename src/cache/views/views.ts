@@ -5,12 +5,12 @@ import type { RawObject } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
 import type { Change, Entry } from '../store/entries.ts';
 import type { Store } from '../store/store.ts';
-import { Catalog, join, leave } from './catalog.ts';
+import { Catalog, join, leave, resourceKey } from './catalog.ts';
 import { Content, detached } from './content.ts';
 import { Copies } from './copies.ts';
 import { Memory } from './memory.ts';
-import { keyOf } from './scope.ts';
-import { idOf, isVital, type Subject } from './subject.ts';
+import { keyOf, overlaps, type Place, type Scope } from './scope.ts';
+import { idOf, isVital, type Owner, type Subject } from './subject.ts';
 import type { Description, View, ViewHead } from './view.ts';
 
 /** A use is saved only once it is this much later than the last, so that reading does not wear the disk. */
@@ -29,6 +29,8 @@ export interface ViewHooks {
   grown?(view: View): void;
   /** Objects may have left it, just now or before a bookmark. */
   shrunk?(view: View): void;
+  /** The server has sent an object for a view, in a list or an event. */
+  received?(subject: Subject, object: RawObject): void;
   /** The disk takes writes again. */
   recovered?(): void;
   /** The file is not as the store left it. */
@@ -48,6 +50,7 @@ export class Views {
 
   readonly #store: Store;
   readonly #watchers = new Map<string, Set<() => void>>();
+  readonly #filling = new Map<string, Set<Place>>();
   /** The last sequence of the run before. If that was killed, its bookmarks are lost. */
   #inherited = 0;
   readonly #savedUse = new WeakMap<View, number>();
@@ -70,11 +73,25 @@ export class Views {
     this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
   }
 
+  /** Counts an answer that is on its way and may become a view, until the returned function is called. */
+  filling(owner: Pick<Owner, 'owner'>, scope: Scope): () => void {
+    const key = resourceKey(owner, scope);
+    const place = { namespace: scope.namespace, name: scope.name };
+    join(this.#filling, key, place);
+    return (): void => leave(this.#filling, key, place);
+  }
+
+  isFilling(owner: Pick<Owner, 'owner'>, scope: Scope): boolean {
+    for (const place of this.#filling.get(resourceKey(owner, scope)) ?? []) if (overlaps(place, scope)) return true;
+    return false;
+  }
+
   /** `askedAt` is the `sequence` when the request left. */
   listing(subject: Subject, askedAt: number): Listing {
     const id = idOf(subject);
     const staging = this.#store.stage(id, isVital(subject));
     const content = this.memory.pinned.has(id) ? new Content() : undefined;
+    const filled = this.filling(subject, subject.scope);
     let edition = 0;
     return {
       add: (object): void => {
@@ -82,17 +99,30 @@ export class Views {
         edition = crc32(object.meta.resourceVersion, edition);
         staging.add({ change: 'LISTED', key, bytes: object.listItem() });
         content?.put(key, object);
+        this.hooks.received?.(subject, object);
       },
       addBody: (bytes): void => staging.add({ change: 'LISTED', key: '', bytes }),
-      discard: staging.discard,
+      discard: (): void => {
+        filled();
+        staging.discard();
+      },
       commit: (description): void => {
+        filled();
         const old = this.catalog.get(id);
         // Otherwise the server wins, even with a lower version: etcd may have been restored.
         if (old && old.head.sequence > askedAt && isAhead(old.head, description)) {
           staging.discard();
           return;
         }
-        const head = { ...description, subject, sequence: 0, confirmedAt: 0, usedAt: 0, ofPod: old?.head.ofPod };
+        const head = {
+          ...description,
+          subject,
+          askedAt,
+          sequence: 0,
+          confirmedAt: 0,
+          usedAt: 0,
+          ofPod: old?.head.ofPod,
+        };
         const view = old ?? { id, head, storedBytes: 0 };
         if (!old) this.catalog.add(view);
         this.memory.release(view);
@@ -124,6 +154,7 @@ export class Views {
     const entries = changes.map(
       ({ type, object }): Entry => ({ change: type as Change, key: keyOf(object.meta), bytes: object.listItem() }),
     );
+    for (const { object } of changes) this.hooks.received?.(head.subject, object);
     head.resourceVersion = last.object.meta.resourceVersion;
     if (changes.length > 0) view.edition = crc32(head.resourceVersion, view.edition);
     this.confirm(view);
@@ -162,6 +193,11 @@ export class Views {
   save(view: View, events?: Entry[]): void {
     this.#savedUse.set(view, view.head.usedAt);
     if (!view.unsaved) this.#store.update(view.id, view.head, isVital(view.head.subject), events);
+  }
+
+  /** The view that has the objects: itself, or the shared view that it may read. */
+  holderOf(view: View): View | undefined {
+    return view.head.source ? this.catalog.get(view.head.source) : view;
   }
 
   /** Whether it needs no disk: a shared view, or a reader's leave to read one. */

@@ -7,9 +7,9 @@ import { fields } from '../../wire/fields.ts';
 import { bufferResponse } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { Callers } from '../callers/callers.ts';
-import { accountIdentity } from '../callers/identity.ts';
+import { accountIdentity, claimsOf } from '../callers/identity.ts';
 import type { Store, Table } from '../store/store.ts';
-import { isDryRun, objectIn, orElse } from './write.ts';
+import { objectIn, orElse } from './write.ts';
 
 interface Saved {
   readonly pod: string;
@@ -53,6 +53,12 @@ export class TokenReplay {
     this.#audiences = store.table('audiences');
     this.#callers = callers;
     this.#onIssue = onIssue;
+    const recall = (): void => {
+      const newestFirst = [...this.#saved.values()].sort((a, b) => b.at - a.at);
+      for (const { answer } of newestFirst) callers.recall(`Bearer ${answer.status?.token}`);
+    };
+    recall();
+    this.#saved.onRestore(recall);
     callers.pods.onGone(() => {
       for (const [key, { pod }] of this.#saved.entries()) if (!callers.pods.has(pod)) this.#saved.delete(key);
     });
@@ -82,7 +88,7 @@ export class TokenReplay {
       if (answer) this.#save(key, target, asked.value, answer);
       return whole;
     };
-    return orElse(next(request).then(record), () => this.#replay(key, asked));
+    return orElse(next(request).then(record), () => this.#replay(key, asked, request.rehearsal));
   }
 
   #save(key: string, { namespace, name }: Target, asked: TokenRequest, answer: TokenRequest): void {
@@ -99,13 +105,12 @@ export class TokenReplay {
     } else if (accepted.join() !== audiences.join()) {
       this.#audiences.set('api', audiences);
     }
-    const identity = accountIdentity(namespace, name, pod);
     const authorization = `Bearer ${answer.status.token}`;
-    this.#callers.issued(authorization, identity);
-    this.#onIssue(identity.owner, authorization);
+    const identity = accountIdentity(namespace, name, pod, claimsOf(authorization).uid);
+    this.#onIssue(this.#callers.issued(authorization, identity).owner, authorization);
   }
 
-  #replay(key: string, asked: Read): ApiResponse | undefined {
+  #replay(key: string, asked: Read, rehearsal = false): ApiResponse | undefined {
     const saved = this.#saved.get(key);
     if (saved?.answer.status === undefined) return undefined;
     const { token, expirationTimestamp } = saved.answer.status;
@@ -114,8 +119,10 @@ export class TokenReplay {
     // the pod, and the first one after the link's return gets a fresh token.
     const due = new Date(Math.min(Date.parse(expirationTimestamp), Date.now())).toISOString().replace(/\.\d+/, '');
     const answer = { ...saved.answer, status: { token, expirationTimestamp: due } };
-    this.#callers.reissued(`Bearer ${token}`);
-    this.replayed++;
+    if (!rehearsal) {
+      this.#callers.reissued(`Bearer ${token}`);
+      this.replayed++;
+    }
     return {
       status: 201,
       headers: {
@@ -146,5 +153,5 @@ function tokenKey({ namespace, name }: Target, { spec }: Partial<TokenRequest>):
 function isNodesTokenRequest(request: ApiRequest): boolean {
   const { verb, target, caller, impersonating } = request;
   if (verb !== 'create' || target?.subresource !== 'token' || target.resource !== 'serviceaccounts') return false;
-  return target.group === '' && caller.kind === 'node' && !impersonating && !isDryRun(request);
+  return target.group === '' && caller.kind === 'node' && !impersonating && !request.options.dryRun;
 }

@@ -13,7 +13,7 @@ const from = (authorization: string) =>
 /** Callers over a server that knows any token as the user that it names, except those named `bad…`. */
 function setUp(tokens = new Map()) {
   const server = { requests: 0, refusing: false, clockAhead: 0, extra: {} };
-  const callers = new Callers({ table: () => tokens } as any);
+  const callers = new Callers({ table: () => Object.assign(tokens, { onRestore() {} }) } as any);
   const handle = callers.stage(async ({ caller }: any) => {
     server.requests++;
     const username = caller.authorization.split(/[ .]/)[1];

@@ -1,0 +1,203 @@
+import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
+import { frameList, frameWatch } from '../../wire/framing.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
+import { endsInitialEvents, readStatus, UnreadableEvent, WatchBody, type WatchEvent } from '../../wire/watch.ts';
+import { MAX_READ_BYTES, readDocument } from '../reading/document.ts';
+import { whenWhole } from '../recording/whole.ts';
+import { keyOf, type Scope, scopeOf } from '../views/scope.ts';
+import { acceptedBy, formOf } from '../views/subject.ts';
+import type { View } from '../views/view.ts';
+import { objectIn } from '../writes/write.ts';
+import { type Fact, fingerprint } from './observation.ts';
+import type { Observations } from './observations.ts';
+
+/** The answers of other subresources, such as `log` and `token`, say nothing about their object. */
+const TELLING = new Set([
+  '',
+  'status',
+  'scale',
+  'eviction',
+  'binding',
+  'approval',
+  'finalize',
+  'resize',
+  'ephemeralcontainers',
+]);
+/** Past these, all that is noted of a list is its resourceVersion. */
+const MAX_KEYS = 1024;
+const MAX_NEWER_OBJECTS = 256;
+
+/** Notes what an answer tells a principal, as it passes. `from` is the view that gave it, if one did. */
+export function observe(
+  observations: Observations,
+  owner: string,
+  request: ApiRequest,
+  response: ApiResponse,
+  from: View | undefined,
+): ApiResponse {
+  if (!request.target || !TELLING.has(request.target.subresource)) return response;
+  const scope = scopeOf(request);
+  const observer = new Observer(observations, owner, request, scope);
+  // A view may come about while a watch is open.
+  if (request.verb === 'watch' && response.status === 200) return observer.watch(response);
+  return observations.matters(owner, scope, from) ? observer.answer(response) : response;
+}
+
+class Observer {
+  readonly #observations: Observations;
+  readonly #owner: string;
+  readonly #request: ApiRequest;
+  readonly #scope: Scope;
+
+  constructor(observations: Observations, owner: string, request: ApiRequest, scope: Scope) {
+    this.#observations = observations;
+    this.#owner = owner;
+    this.#request = request;
+    this.#scope = scope;
+  }
+
+  answer(response: ApiResponse): ApiResponse {
+    const { verb, target, options } = this.#request;
+    const { status } = response;
+    const subresource = target?.subresource;
+    const creates = verb === 'create' && subresource === '';
+    if (status === 404 && !creates) this.#about(verb !== 'list' && this.#scope.name ? 'gone' : 'unknown');
+    else if (status === 409 && creates) return whenWhole(response, MAX_READ_BYTES, (whole) => this.#exists(whole));
+    // A conflict, or a patch that does not fit, shows that the object is not as the client thought.
+    else if (status === 409 || (status === 422 && !creates && verb !== 'list')) this.#about('unknown');
+    else if (status >= 300) return response;
+    else if (verb === 'delete' || verb === 'deletecollection' || (verb === 'create' && !creates)) {
+      // An object with finalizers stays, but has changed, which its older copy contradicts all the same.
+      if (!options.dryRun) this.#about(verb === 'delete' ? 'gone' : 'unknown');
+      else if (verb === 'delete') return this.#document(response);
+    } else return (verb === 'list' && this.#list(response)) || this.#document(response);
+    return response;
+  }
+
+  watch(response: ApiResponse): ApiResponse {
+    const framed = frameWatch(response);
+    if (framed) return { ...framed, body: new WatchBody(framed.body.encoding, this.#events(framed.body.events)) };
+    return Buffer.isBuffer(response.body) ? response : { ...response, body: this.#unreadable(response.body) };
+  }
+
+  async *#events(batches: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
+    let initial = this.#request.options.sendInitialEvents ? this.#listing() : undefined;
+    try {
+      for await (const batch of batches) {
+        for (const event of batch) {
+          if (event.type === 'ERROR') event instanceof UnreadableEvent && this.#about('unknown');
+          else if (initial && event.type === 'ADDED') initial.add(event.object);
+          else if (event.type !== 'BOOKMARK') this.#object(event.object, event.type === 'DELETED');
+          else if (initial && endsInitialEvents(event)) {
+            initial.end(event.object.meta.resourceVersion, 'whole');
+            initial = undefined;
+          }
+        }
+        yield batch;
+      }
+    } finally {
+      initial?.end('', 'part');
+    }
+  }
+
+  async *#unreadable(chunks: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+    for await (const chunk of chunks) {
+      this.#about('unknown');
+      yield chunk;
+    }
+  }
+
+  #list(response: ApiResponse): ApiResponse | undefined {
+    const request = this.#request;
+    const framed = formOf(request, acceptedBy(request)[0]) !== 'document' && frameList(response);
+    if (!framed) return undefined;
+    const listing = this.#listing();
+    const body = framed.body.observe({
+      items: (batch) => {
+        for (const object of batch) listing.add(object);
+      },
+      end: (head) => listing.end(head.resourceVersion, this.#extentOf(head.continue)),
+      abandoned: () => listing.end('', 'part'),
+    });
+    return { ...framed, body };
+  }
+
+  #extentOf(next: string): Extent {
+    const { options } = this.#request;
+    return options.continue !== '' || options.opaque ? 'some' : next === '' ? 'whole' : 'start';
+  }
+
+  /** A list tells of the objects that are newer than a view, and of those that it lacks. */
+  #listing(): { add(object: RawObject): void; end(version: string, extent: Extent): void } {
+    const oldest = this.#observations.oldestVersion(this.#owner, this.#scope);
+    const newer: Fact[] = [];
+    const keys: number[] = [];
+    let lastKey = '';
+    let highest = '';
+    return {
+      add: (object): void => {
+        const { resourceVersion } = object.meta;
+        if (keys.length <= MAX_KEYS) {
+          lastKey = keyOf(object.meta);
+          keys.push(fingerprint(lastKey));
+        }
+        if (compareVersions(resourceVersion, oldest) <= 0) return;
+        if (compareVersions(resourceVersion, highest) > 0) highest = resourceVersion;
+        if (newer.length <= MAX_NEWER_OBJECTS) newer.push(factOf(object));
+      },
+      end: (version, extent): void => {
+        if (newer.length > MAX_NEWER_OBJECTS) this.#about('unknown', highest);
+        else for (const fact of newer) this.#note(fact);
+        const { namespace, name, labelSelector, fieldSelector } = this.#scope;
+        if (extent === 'part' || (name !== '' && keys.length > 0)) return;
+        // With no keys, any object that the list could have held is in doubt.
+        const known = extent !== 'some' && keys.length <= MAX_KEYS;
+        const listed = { keys: known ? keys : [], upTo: known && extent === 'start' ? lastKey : undefined };
+        this.#note({ state: 'listed', namespace, name, labelSelector, fieldSelector, version, ...listed });
+      },
+    };
+  }
+
+  #document(response: ApiResponse): ApiResponse {
+    // The receipt for a queued Event is not the server's word.
+    if (header(response.headers, 'cache-status').includes('queued')) return response;
+    return whenWhole(response, MAX_READ_BYTES, (whole) => {
+      const { version = '', objects, next = '' } = whole ? readDocument(whole) : {};
+      if (!objects) return this.#about('unknown', version);
+      const listing = this.#listing();
+      for (const object of objects) listing.add(object);
+      listing.end(version, this.#request.verb === 'list' ? this.#extentOf(next) : 'part');
+    });
+  }
+
+  #exists(conflict: (ApiResponse & { body: Buffer }) | undefined): void {
+    const name = conflict && objectIn(conflict, (status) => readStatus(status).details?.name);
+    if (name) this.#note({ state: 'present', namespace: this.#scope.namespace, name, version: '' });
+    else this.#about('unknown');
+  }
+
+  #object(object: RawObject, deleted: boolean): void {
+    const { namespace, name, resourceVersion: version } = object.meta;
+    // An event in a watch of Tables holds a Table, which has no name.
+    if (name === '') this.#about('unknown', version);
+    else if (deleted) this.#note({ state: 'gone', namespace, name, version });
+    else this.#note(factOf(object));
+  }
+
+  /** Notes a fact about all that the request asked for. */
+  #about(state: 'gone' | 'unknown', version = ''): void {
+    this.#note({ state, namespace: this.#scope.namespace, name: this.#scope.name, version });
+  }
+
+  #note(fact: Fact): void {
+    this.#observations.note(this.#owner, this.#scope, fact);
+  }
+}
+
+/** How much of its scope a list showed: all, the first page, a later page or a shard, or a part that was cut short. */
+type Extent = 'whole' | 'start' | 'some' | 'part';
+
+function factOf({ meta: { namespace, name, resourceVersion }, labels }: RawObject): Fact {
+  return { state: 'present', namespace, name, version: resourceVersion, labels };
+}

@@ -1,0 +1,126 @@
+import type { ApiRequest, ApiResponse, Handler } from '../kube/handler.ts';
+import { namesVersion } from '../kube/resource-version.ts';
+import { UnreachableError } from '../kube/status.ts';
+import { Tally } from '../telemetry.ts';
+import { bufferResponse } from '../wire/framing.ts';
+import type { Identity } from './callers/callers.ts';
+import { Misses } from './misses.ts';
+import type { Observations } from './observing/observations.ts';
+import { observe } from './observing/observe.ts';
+import type { Owners } from './owners.ts';
+import type { Offline } from './reading/offline.ts';
+import { withdraw } from './recording/refusals.ts';
+import type { Permissions } from './sharing/permissions.ts';
+import type { Sharing } from './sharing/sharing.ts';
+import { scopeOf } from './views/scope.ts';
+import { isHubsOwn, isKeptRead, isRead } from './views/subject.ts';
+import type { Answer } from './views/view.ts';
+import type { Views } from './views/views.ts';
+
+/** With a shorter `timeout`, a caller can make the server fail. */
+const SHORTEST_TIMEOUT_MS = 2000;
+
+export interface RouterParts {
+  readonly views: Views;
+  readonly owners: Owners;
+  readonly observations: Observations;
+  readonly permissions: Permissions;
+  readonly sharing: Sharing;
+  readonly offline: Offline;
+  /** To the server, by way of the recorder and the writes that are answered offline. */
+  readonly upstream: Handler;
+}
+
+/** The one place that decides where an answer comes from: a shared view, the server, or the past. */
+export class Router {
+  /** Reads, by the source of their answer and the reason for it. */
+  readonly routes = new Tally('source', 'reason');
+  readonly misses = new Misses();
+  hits = 0;
+  readonly #parts: RouterParts;
+
+  constructor(parts: RouterParts) {
+    this.#parts = parts;
+  }
+
+  /** Answers a client, and takes note of what the answer tells it. */
+  readonly handle: Handler = async (request) => {
+    const { views, owners, observations, permissions } = this.#parts;
+    const known = owners.callers.known(request);
+    if (request.rehearsal || (known && isHubsOwn({ ...known, agent: request.agent })))
+      return (await this.#route(request)).response;
+    const learning = known ? undefined : owners.callers.identify(request);
+    const filled = known && isRead(request) ? views.filling(known, scopeOf(request)) : undefined;
+    let answer: Answer;
+    try {
+      answer = await this.#route(request);
+    } finally {
+      filled?.();
+    }
+    const { response, view } = answer;
+    const identity = known ?? (await learning);
+    if (response.status === 401 || response.status === 403) permissions.forget(request.caller);
+    // A document that is given again tells nothing new.
+    if (!identity || view?.head.reply || (view && response.status !== 200)) return response;
+    return observe(observations, identity.owner, request, response, view);
+  };
+
+  /** For a watch that began offline and goes on: from a shared view or the server, and never from the past again. */
+  readonly online: Handler = async (request) => (await this.#online(request)).response;
+
+  async #route(request: ApiRequest): Promise<Answer> {
+    if (!isRead(request)) return { response: await this.#parts.upstream(request) };
+    const kept = isKeptRead(request);
+    let answer: Answer;
+    try {
+      answer = await this.#online(request);
+    } catch (error) {
+      const remembered = kept && error instanceof UnreachableError && (await this.#offline(request, 'link down'));
+      if (!remembered) throw error;
+      return remembered;
+    }
+    if (!kept || !isServerFailure(request, answer.response)) return answer;
+    const failed = { response: await bufferResponse(answer.response) };
+    // A caller that has lost its rights must not get past the server by making it fail.
+    const allowed =
+      this.#parts.owners.callers.known(request) && (await this.#parts.permissions.survivesFailure(request));
+    return (allowed && (await this.#offline(request, 'server error'))) || failed;
+  }
+
+  async #online(request: ApiRequest): Promise<Answer> {
+    const { views, owners, sharing, upstream } = this.#parts;
+    const offered = request.rehearsal ? 'rehearsal' : sharing.serve(request);
+    const shared = typeof offered === 'string' ? offered : await offered;
+    if (typeof shared !== 'string') {
+      this.routes.series('shared', 'in step').value++;
+      return shared;
+    }
+    const response = await upstream(request);
+    this.routes.series('upstream', shared).value++;
+    const refused =
+      response.status === 403 && request.caller.kind === 'token' && (await owners.callers.identify(request));
+    if (refused) withdraw(views, refused.owner, request);
+    return { response };
+  }
+
+  async #offline(request: ApiRequest, reason: 'link down' | 'server error'): Promise<Answer | undefined> {
+    const { owners, offline } = this.#parts;
+    const identity = owners.callers.known(request);
+    const selected = identity !== undefined && owners.selects(identity, request.agent);
+    const isCached = (agent: string): boolean => selected || owners.selects(identity as Identity, agent);
+    const answer = identity && (await offline.answer(request, identity, isCached));
+    if (request.rehearsal) return answer;
+    if (answer) {
+      this.hits++;
+      this.routes.series('offline', reason).value++;
+    } else this.misses.note(request, selected ? 'not in the cache' : 'agent or caller is not cached');
+    return answer;
+  }
+}
+
+/** A 504 for a named version tells the client that the version is from another history. That must reach it. */
+function isServerFailure({ verb, options }: ApiRequest, { status }: ApiResponse): boolean {
+  const hasty = options.timeoutMs !== 0 && options.timeoutMs < SHORTEST_TIMEOUT_MS;
+  if (status < 500 || verb === 'watch' || hasty) return false;
+  return !(status === 504 && namesVersion(options.resourceVersion));
+}
