@@ -8,6 +8,7 @@ import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
 import type { FilteringReport } from './filtering/record.ts';
 import type { Selected } from './filtering/selection.ts';
 import { compose } from './kube/handler.ts';
+import { guardMembership } from './membership.ts';
 import type { Credentials, CredentialsReport } from './node/credentials/credentials.ts';
 import { keepHeapSmall } from './node/heap.ts';
 import { keepInterface } from './node/interface.ts';
@@ -120,6 +121,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
   const { address, credentials, log } = options;
   const upstream = connect(options);
   const { link, nodeLink, send } = upstream;
+  await guardMembership(options, send);
   const [cache, local] = await Promise.all([
     options.workingMode === 'edge' ? openCache(options, link, log, nodeLink) : undefined,
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),

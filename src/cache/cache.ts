@@ -15,6 +15,7 @@ import { Sharing } from './sharing/sharing.ts';
 import { Store } from './store/store.ts';
 import { KUBELET, NodePods } from './upkeep/node-pods.ts';
 import type { Cached } from './upkeep/pod-needs.ts';
+import { savingPodsFirst } from './upkeep/pods-first.ts';
 import { Upkeep } from './upkeep/upkeep.ts';
 import { Views } from './views/views.ts';
 import { createWrites } from './writes/writes.ts';
@@ -53,15 +54,25 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
   const observations = new Observations(views, store);
   const permissions = new Permissions(direct);
   const pace = new RelistPace();
-  const recorded = recording(views, owners, pace)(direct);
+  const pods = new NodePods(views, options.kubeletRootDir, store.table('pod-directories'), log);
+  const recorded = compose([savingPodsFirst(pods, store), recording(views, owners, pace)], direct);
   const readers = { owners, permissions, observations };
   const sharing = new Sharing({ views, link: nodeLink, log, recorded, direct }, readers, options.poolScopeResources);
-  const pods = new NodePods(views, options.kubeletRootDir, store.table('pod-directories'), log);
   const uplink: Uplink = { link, handle: (request) => router.online(request) };
   const offline = new Offline({ views, observations, uplink, isSafe: pods.isSafe.bind(pods) });
   const router = new Router({ ...readers, views, sharing, offline, upstream: recorded });
   const cached: Cached = async (request) => (await offline.answer(request, KUBELET))?.response;
-  const upkeep = new Upkeep({ views, pods, callers, pace, recorded, cached, maxBytes: options.cacheMaxSize, log });
+  const upkeep = new Upkeep({
+    store,
+    views,
+    pods,
+    callers,
+    pace,
+    recorded,
+    cached,
+    maxBytes: options.cacheMaxSize,
+    log,
+  });
   views.hooks = {
     grown: upkeep.enforceLimits.bind(upkeep),
     shrunk: pods.noteDirectories.bind(pods),

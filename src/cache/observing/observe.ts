@@ -24,7 +24,7 @@ const TELLING = new Set([
   'resize',
   'ephemeralcontainers',
 ]);
-/** Past these, all that is noted of a list is its resourceVersion. */
+/** Past these, a list outdates more of the older views than it need. */
 const MAX_KEYS = 1024;
 const MAX_NEWER_OBJECTS = 256;
 
@@ -118,14 +118,12 @@ class Observer {
         for (const object of batch) listing.add(object);
       },
       end: (head) => listing.end(head.resourceVersion, this.#extentOf(head.continue)),
-      abandoned: () => listing.end('', 'part'),
     });
     return { ...framed, body };
   }
 
   #extentOf(next: string): Extent {
-    const { options } = this.#request;
-    return options.continue !== '' || options.opaque ? 'some' : next === '' ? 'whole' : 'start';
+    return this.#request.options.continue === '' && next !== '' ? 'start' : 'whole';
   }
 
   /** A list tells of the objects that are newer than a view, and of those that it lacks. */
@@ -151,10 +149,9 @@ class Observer {
         else for (const fact of newer) this.#note(fact);
         const { namespace, name, labelSelector, fieldSelector } = this.#scope;
         if (extent === 'part' || (name !== '' && keys.length > 0)) return;
-        // With no keys, any object that the list could have held is in doubt.
-        const known = extent !== 'some' && keys.length <= MAX_KEYS;
-        const listed = { keys: known ? keys : [], upTo: known && extent === 'start' ? lastKey : undefined };
-        this.#note({ state: 'listed', namespace, name, labelSelector, fieldSelector, version, ...listed });
+        // Any other object is in doubt: the list has lacked it, or the hub has not noted that it had it.
+        const upTo = extent === 'start' && keys.length <= MAX_KEYS ? lastKey : undefined;
+        this.#note({ state: 'listed', namespace, name, labelSelector, fieldSelector, version, keys, upTo });
       },
     };
   }
@@ -195,8 +192,8 @@ class Observer {
   }
 }
 
-/** How much of its scope a list showed: all, the first page, a later page or a shard, or a part that was cut short. */
-type Extent = 'whole' | 'start' | 'some' | 'part';
+/** Where the lack of an object counts: in all of the scope, up to the end of a first page, or nowhere. */
+type Extent = 'whole' | 'start' | 'part';
 
 function factOf({ meta: { namespace, name, resourceVersion }, labels }: RawObject): Fact {
   return { state: 'present', namespace, name, version: resourceVersion, labels };

@@ -5,7 +5,8 @@ export type Whole = ApiResponse & { body: Buffer };
 
 /**
  * Passes an answer on unchanged and at its own pace, and shows `take` the whole of it, inflated, before its end.
- * `take` gets undefined for one that is larger than `limit`, cut short or not read to its end.
+ * `take` gets undefined for one that is larger than `limit`. It is not called for one that is cut short, which tells its
+ * client nothing.
  */
 export function whenWhole(response: ApiResponse, limit: number, take: (whole: Whole | undefined) => void): ApiResponse {
   const { body, headers } = response;
@@ -16,19 +17,14 @@ export function whenWhole(response: ApiResponse, limit: number, take: (whole: Wh
   async function* passing(): AsyncGenerator<Buffer> {
     let chunks: Buffer[] = [];
     let size = 0;
-    let whole: Whole | undefined;
-    try {
-      for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
-        size += chunk.length;
-        if (size <= limit) chunks.push(chunk);
-        else chunks = [];
-        yield chunk;
-      }
-      if (size <= limit)
-        whole = await bufferResponse({ ...response, body: Buffer.concat(chunks) }, limit).catch(() => undefined);
-    } finally {
-      take(whole);
+    for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
+      size += chunk.length;
+      if (size <= limit) chunks.push(chunk);
+      else chunks = [];
+      yield chunk;
     }
+    const whole = size <= limit ? bufferResponse({ ...response, body: Buffer.concat(chunks) }, limit) : undefined;
+    take(await whole?.catch(() => undefined));
   }
   // Without its length the client waits for the end of the stream, by when `take` has run.
   return { ...response, headers: { ...headers, 'content-length': undefined }, body: passing() };

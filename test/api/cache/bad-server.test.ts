@@ -49,12 +49,10 @@ afterAll(async () => {
   server.close();
 });
 
-test.each([json, protobuf])('a malformed or truncated body in %s leaves the view as it was', async (type) => {
+test.each([json, protobuf])('a malformed or truncated body in %s is not kept', async (type) => {
   const kubelet = hub.client({ accept: type });
-  const good = new Map<string, Buffer>();
   for (const path of [maps, `${maps}/map-0`]) {
     const { body } = await cluster.admin.request(path, { accept: type });
-    good.set(path, body);
     reply = { type, body };
     expect((await kubelet.request(path)).body).toEqual(body);
 
@@ -80,7 +78,11 @@ test.each([json, protobuf])('a malformed or truncated body in %s leaves the view
     }
   }
   await cutLink(hub);
-  for (const [path, body] of good) expect((await kubelet.request(path)).body).toEqual(body);
+  // An object that the hub cannot read may have told the client something, so the older one is not given.
+  expect((await kubelet.request(`${maps}/map-0`)).status).toBe(503);
+  expect((await kubelet.request(`${maps}/map-1`)).body).toEqual(
+    (await cluster.admin.request(`${maps}/map-1`, { accept: type })).body,
+  );
   await restoreLink(hub);
 });
 
@@ -94,6 +96,11 @@ test('a list or watch that stops being one passes as it is, where no filter rewr
   reply = { type: json, body: Buffer.from(`${event}${'{"rows":[]}\n'.repeat(20_000)}${event}`) };
   const { body } = await coredns.request(`${maps}?watch=true&allowWatchBookmarks=true&resourceVersion=8`);
   expect(body.equals(reply.body)).toBe(true);
+});
+
+test('an answer to a get that is no object passes as it is, where no filter rewrites it', async () => {
+  reply = { type: json, body: Buffer.from('[1, 2]') };
+  expect((await hub.client({ agent: 'coredns' }).request(`${maps}/rows`)).body).toEqual(reply.body);
 });
 
 test("a server's 500 falls back on the cache, and a 429 does not", async () => {

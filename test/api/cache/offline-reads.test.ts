@@ -98,7 +98,7 @@ describe('after kill -9 and a start with no link', () => {
       recorded.set(`${path} ${accept}`, await app.request(path, { accept }));
     await hub.client().list(ownPods);
     await hub.client().request(`/apis/storage.k8s.io/v1/csinodes/${hub.nodeName}`);
-    await app.with({ agent: 'uncached' }).list(maps);
+    await app.with({ agent: 'uncached' }).list(`/api/v1/namespaces/${ns}/secrets`);
     await app.get('/apis/batch');
     await eventually(async () => (await storedViews(hub)).some((view) => view.question === '/apis/batch'));
     await hub.kill();
@@ -178,7 +178,6 @@ describe('after kill -9 and a start with no link', () => {
       app.with({ token: `${head}.${claims}.forged` }),
       app.with({ token: await cluster.token(other) }),
       app.with({ headers: { 'impersonate-user': 'somebody' } }),
-      app.with({ agent: 'uncached' }),
       hub.client({ agent: 'shop' }),
     ];
     for (const stranger of strangers) expect((await stranger.request(maps)).status).toBe(503);
@@ -244,7 +243,7 @@ describe('what a view holds', () => {
     do token = (await whole.app.json(`${whole.maps}?limit=1&continue=${token}`)).metadata.continue;
     while (token);
     await partial.app.list(partial.maps);
-    await admin.create(configMap({ namespace: partial.ns, name: 'a-newcomer' }));
+    await admin.create(configMap({ namespace: partial.ns, name: 'on-the-last-page' }));
     for (const { app, maps } of [partial, never]) await app.list(`${maps}?limit=2`);
     await offline(async () => {
       expect(await whole.app.list(whole.maps)).toEqual(await admin.list(whole.maps));

@@ -94,8 +94,13 @@ test('after a restart only the changes are fetched', async () => {
   await node.cache.close();
   await admin.delete(gone);
   node = await cacheInProcess(node.options, node.nodeName);
-  await eventually(async () => expect(new Set(await names())).toEqual(new Set(['stays'])));
-  expect(node.sent.map(({ verb }) => verb)).not.toContain('list');
+  await eventually(
+    async () => (await admin.request(`${services}?resourceVersion=0`)).text.includes('"gone"') === false,
+  );
+  expect(new Set(await names())).toEqual(new Set(['stays']));
+  // A list that selects nothing tells the server's version.
+  const lists = node.sent.filter(({ verb }) => verb === 'list');
+  expect(lists.map(({ options }) => options.fieldSelector)).toEqual(['metadata.name=-']);
 });
 
 test("the server's bookmarks reach the readers that asked for them, past events that were not for them", async () => {
