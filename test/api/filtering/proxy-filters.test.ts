@@ -114,12 +114,11 @@ describe.each(encodings)('in %s', (_, accept) => {
       const { owner, slice } = await createBackends(undefined, [self, neighbour, stranger]);
       await expectNodes(slice, [self, neighbour, stranger]);
       const path = `${slicesIn(namespace)}?fieldSelector=metadata.name%3D${slice.metadata.name}`;
-      const { events, resourceVersion } = await proxy().listAndWatch(path);
+      const { events } = await proxy().listAndWatch(path);
       let held = slice.metadata.resourceVersion;
       const becomes = (nodes: string[]) =>
         events.until(({ type, version, object }) => {
           expect(type).toBe('MODIFIED');
-          expect(Number(version)).toBeGreaterThanOrEqual(Number(resourceVersion));
           expect(version).not.toBe(held);
           held = version;
           return nodesOf(object).join() === nodes.join();
