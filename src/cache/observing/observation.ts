@@ -37,6 +37,7 @@ export function fingerprint(key: string): number {
 /** Whether the view may lack what was observed. */
 export function predates(head: ViewHead, { version, sequence, settled = Infinity }: Observation): boolean {
   const { askedAt = 0, resourceVersion } = head;
+  if (head.reply && askedAt >= sequence) return false;
   // A much later list wins even with a lower version: etcd may have been restored.
   if (version && resourceVersion) return compareVersions(resourceVersion, version) < 0 && askedAt < settled;
   return askedAt < sequence && head.sequence <= settled;
@@ -44,7 +45,8 @@ export function predates(head: ViewHead, { version, sequence, settled = Infinity
 
 /** Whether an answer from a view that predates the fact would take the principal back in time. Doubt counts as yes. */
 export function contradicts(fact: Fact, asked: Scope, answered: Answered): boolean {
-  if (fact.state === 'unknown' || !answered) return true;
+  if (fact.state === 'unknown') return true;
+  if (!answered) return fact.state !== 'listed' || asked.name === '' || !fact.keys.includes(fingerprint(keyOf(asked)));
   if (fact.state === 'listed') {
     const keys = new Set(fact.keys);
     const matches = matcher(asked, fact);

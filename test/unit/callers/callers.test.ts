@@ -142,3 +142,22 @@ test.each([
   callers.reissued(token);
   expect(callers.known(from(token)) !== undefined).toBe(honoured);
 });
+
+test("version 0.1.0's owner goes on with the account whose token it has, and not with a namesake", () => {
+  const tokenOf = (name: string, uid: string) =>
+    `Bearer ${name}.${btoa(JSON.stringify({ 'kubernetes.io': { serviceaccount: { uid } } }))}.signature`;
+  const earlier = setUp();
+  for (const token of [tokenOf('a', 'first'), tokenOf('b', 'first'), tokenOf('c', 'second')])
+    earlier.callers.issued(token, accountIdentity('shop', 'till', 'pod'));
+  for (const { identity } of earlier.tokens.values()) delete identity.uid;
+  const [{ identity: stored }] = earlier.tokens.values();
+
+  const { callers } = setUp(earlier.tokens);
+  const ownerOf = (name: string, uid: string) => callers.known(from(tokenOf(name, uid)))!.owner;
+  const rotated = (uid: string) =>
+    callers.issued(tokenOf('new', uid), accountIdentity('shop', 'till', 'pod', uid)).owner;
+  expect([ownerOf('a', 'first'), ownerOf('b', 'first'), rotated('first')]).toEqual(times(3, () => stored.owner));
+  expect(ownerOf('c', 'second')).not.toBe(stored.owner);
+  expect(rotated('second')).toBe(ownerOf('c', 'second'));
+  expect(new Set([stored.owner, rotated('second'), rotated('third')]).size).toBe(3);
+});
