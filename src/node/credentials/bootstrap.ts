@@ -55,8 +55,12 @@ export async function discoverCa(
   return pinned(offered.cluster.ca ?? '', pins);
 }
 
+export function pinsIn(pem: string): string[] {
+  return certificatesIn(pem).map(pinOf);
+}
+
 /** As kubeadm writes it. A CA that is issued again with the same key keeps it. */
-export function pinOf({ publicKey }: X509Certificate): string {
+function pinOf({ publicKey }: X509Certificate): string {
   return `sha256:${createHash('sha256')
     .update(publicKey.export({ type: 'spki', format: 'der' }))
     .digest('hex')}`;

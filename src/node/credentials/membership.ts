@@ -2,8 +2,7 @@ import { createHash } from 'node:crypto';
 import { readFile } from 'node:fs/promises';
 import { writeAtomically } from '../../base/atomic-file.ts';
 import type { Log } from '../../telemetry.ts';
-import { certificatesIn } from '../pki/key-pair.ts';
-import { pinOf } from './bootstrap.ts';
+import { pinsIn } from './bootstrap.ts';
 import type { Credentials } from './credentials.ts';
 
 /** A kubeconfig that is missing for less than this is being replaced. */
@@ -78,7 +77,7 @@ export async function holdMembership(options: MembershipOptions): Promise<void> 
 }
 
 export function membershipOf(nodeName: string, ca: string | undefined): Membership {
-  return { nodeName, authorities: ca === undefined ? undefined : certificatesIn(ca).map(pinOf) };
+  return { nodeName, authorities: ca === undefined ? undefined : pinsIn(ca) };
 }
 
 /** A CA is rotated by way of a bundle with both, so each step has a CA in common with the one before. */

@@ -4,6 +4,7 @@ import type { Lease } from 'kubernetes-types/coordination/v1.d.ts';
 import type { ConfigMap, Container, Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
+import { pinsIn } from '../credentials/bootstrap.ts';
 import { type Changes, readIfPresent } from './changes.ts';
 import { stopPod } from './hooks.ts';
 import type { RunningContainer, Runtime } from './runtime.ts';
@@ -82,11 +83,11 @@ export async function replacedByKubelet(
 
 /**
  * Restarts these containers' pods where they are, one at a time, so they keep their volumes and need no controller.
- * Stops at the first that does not come back.
+ * Stops at the first that does not come back. `leaving` says that they move off the hub.
  */
 export async function restartPods(
   containers: RunningContainer[],
-  { view, runtime, changes }: { view: KubeletView; runtime: Runtime; changes: Changes },
+  { view, runtime, changes, leaving }: { view: KubeletView; runtime: Runtime; changes: Changes; leaving?: boolean },
 ): Promise<void> {
   const pods = await view.pods();
   for (const uid of new Set(containers.map(({ podUid }) => podUid))) {
@@ -105,7 +106,9 @@ export async function restartPods(
         const roots = await view.get<ConfigMap>(
           `/api/v1/namespaces/${metadata?.namespace}/configmaps/kube-root-ca.crt`,
         );
-        return readIfPresent(join(dir, 'ca.crt')) === roots.data?.['ca.crt'];
+        const [mounted = '', bundle = ''] = [readIfPresent(join(dir, 'ca.crt')), roots.data?.['ca.crt']];
+        // The running hub may add more CAs than this command knows of, and in another order.
+        return leaving ? mounted === bundle : pinsIn(bundle).every((pin) => pinsIn(mounted).includes(pin));
       });
     }
     await changes.make(`restart ${pod}`, async () => {

@@ -57,7 +57,7 @@ async function releaseEverything({ site, changes, restartPods: restart, force }:
   };
   if (!restart) await refuseIfInUse('--restart-pods moves the pods off it, and --force removes it all the same');
   await releaseKubelet(changes, view);
-  if (restart) await restartPods(await users(), { view, runtime, changes });
+  if (restart) await restartPods(await users(), { view, runtime, changes, leaving: true });
   if (!changes.dryRun) await refuseIfInUse('kubelet is off it. Run this again once the rest is, or add --force');
 }
 
