@@ -30,3 +30,10 @@ export async function readBody(body: Body | undefined, limit: number, meter?: Me
   }
   return chunks.length === 1 ? (chunks[0] as Buffer) : Buffer.concat(chunks, size);
 }
+
+/** The answer would have to be held whole in protobuf, and is too large for that. In JSON it would stream. */
+export class TooLargeForProtobuf extends StatusError {
+  constructor() {
+    super(502, 'InternalError', 'outpost cannot rewrite so large a list in protobuf; ask for JSON, or for pages');
+  }
+}

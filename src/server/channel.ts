@@ -17,6 +17,8 @@ export interface Channel {
   respond(status: number, headers: OutgoingHttpHeaders, now: boolean): void;
   /** Ends the answer so that no client takes it for whole. */
   break(): void;
+  /** As `break`, and drops what has not been sent yet. */
+  drop(): void;
 }
 
 export interface Upgrade {
@@ -47,6 +49,10 @@ export class Http1Channel implements Channel {
   break(): void {
     this.input.socket.destroySoon();
   }
+
+  drop(): void {
+    this.input.socket.destroy();
+  }
 }
 
 export class Http2Channel implements Channel {
@@ -72,6 +78,10 @@ export class Http2Channel implements Channel {
     // `close` with an error code can still send a clean end first.
     this.output.destroy(new Error('the answer was cut short'));
   }
+
+  drop(): void {
+    this.break();
+  }
 }
 
 /** Node.js has let go of an upgrade's socket, so a refusal is written to it by hand. */
@@ -90,5 +100,6 @@ export function upgradeChannel(raw: IncomingMessage, socket: Duplex, head: Buffe
       socket.once('finish', () => socket.destroy());
     },
     break: () => socket.destroy(),
+    drop: () => socket.destroy(),
   };
 }

@@ -1,8 +1,15 @@
 import type { Socket } from 'node:net';
-import { LIMITS } from './limits.ts';
+import { type Account, Budget, type Holder } from './budget.ts';
+import { COSTS, LIMITS } from './limits.ts';
 
 /** In place of an address. Any process can send from any loopback address, so they all count as one. */
 export const PLAIN_PORT = 'loopback';
+
+/** Node.js' parsers collect a head unseen. With more idle connections than this, the bytes on each are looked at. */
+const UNMETERED_IDLE = 128;
+const METER_HEADS_MS = 50;
+/** Less is a handshake, a ping, or the node's request on its way. */
+const SMALL_HEAD_BYTES = 4 << 10;
 
 /** A request from its arrival until its answer has been sent or its client has left. */
 export interface OpenRequest {
@@ -23,6 +30,10 @@ export interface Connection {
   isNode: boolean | undefined;
   lookup?: Promise<boolean | undefined>;
   idleSince: number;
+  /** What the socket had read when it was last busy. */
+  idleFromByte: number;
+  /** On the plain port only while it has sent much of a head. */
+  account?: Account;
   /** From a request that left nothing open. A new one costs Node.js 20 a tenth of a small request's time. */
   spareController?: AbortController;
 }
@@ -33,27 +44,42 @@ export interface Connection {
  */
 export class Connections {
   readonly all = new Set<Connection>();
+  readonly budget = new Budget(LIMITS.memoryBytes);
   evicted = 0;
   readonly #idle = new Set<Connection>();
   readonly #idleByAddress = new Map<string, Set<Connection>>();
   #minutes = 0;
+  #headTimer: NodeJS.Timeout | undefined;
   readonly #sweeper = setInterval(() => this.#sweep(), 60_000).unref();
 
   add(socket: Socket, address: string, isNode: false | undefined): Connection {
-    const connection: Connection = { socket, address, requests: new Set(), isNode, lookup: undefined, idleSince: 0 };
+    const connection: Connection = {
+      socket,
+      address,
+      requests: new Set(),
+      isNode,
+      lookup: undefined,
+      idleSince: 0,
+      idleFromByte: 0,
+    };
     this.all.add(connection);
     socket.once('close', () => {
       this.all.delete(connection);
       this.#unlist(connection);
+      connection.account?.close();
       for (const request of connection.requests) request.close();
     });
     this.#rest(connection);
+    if (address !== PLAIN_PORT) connection.account = this.#open(connection, COSTS.tlsConnection);
+    this.budget.enforce();
     return connection;
   }
 
   begin(connection: Connection, request: OpenRequest): void {
     connection.requests.add(request);
-    if (!connection.isNode) this.#unlist(connection);
+    if (connection.isNode) return;
+    this.#unlist(connection);
+    connection.account?.hold(connection, 0);
   }
 
   end(connection: Connection, request: OpenRequest): void {
@@ -67,12 +93,14 @@ export class Connections {
 
   destroy(): void {
     clearInterval(this.#sweeper);
+    clearTimeout(this.#headTimer);
     for (const { socket } of this.all) socket.destroy();
   }
 
   #rest(connection: Connection): void {
     connection.idleSince = this.#minutes;
     if (connection.isNode) return;
+    connection.idleFromByte = connection.socket.bytesRead;
     let peers = this.#idleByAddress.get(connection.address);
     if (!peers) {
       peers = new Set();
@@ -81,6 +109,32 @@ export class Connections {
     const limit = LIMITS.idleConnections[connection.address === PLAIN_PORT ? 'plain' : 'address'];
     if (peers.add(connection).size > limit) this.#evictOldest(peers);
     if (this.#idle.add(connection).size > LIMITS.idleConnections.all) this.#evictOldest(this.#idle);
+    this.#watchHeads();
+  }
+
+  #open(connection: Connection, cost: number): Account {
+    const holder: Holder = {
+      address: connection.address,
+      get cuttable(): boolean {
+        return connection.requests.size === 0;
+      },
+      cut: () => this.#evict(connection),
+    };
+    return this.budget.open(holder, cost);
+  }
+
+  #watchHeads(): void {
+    if (this.#idle.size <= UNMETERED_IDLE) return;
+    this.#headTimer ??= setTimeout(() => {
+      this.#headTimer = undefined;
+      for (const connection of this.#idle) {
+        const bytes = connection.socket.bytesRead - connection.idleFromByte;
+        if (bytes < SMALL_HEAD_BYTES) continue;
+        connection.account ??= this.#open(connection, 0);
+        connection.account.hold(connection, Math.min(bytes, LIMITS.headerBytes));
+      }
+      this.#watchHeads();
+    }, METER_HEADS_MS).unref();
   }
 
   #unlist(connection: Connection): void {
@@ -89,9 +143,13 @@ export class Connections {
   }
 
   #evictOldest(idle: Set<Connection>): void {
-    const oldest = idle.values().next().value as Connection;
-    this.#unlist(oldest);
-    oldest.socket.destroy();
+    this.#evict(idle.values().next().value as Connection);
+  }
+
+  #evict(connection: Connection): void {
+    this.#unlist(connection);
+    connection.account?.close();
+    connection.socket.destroy();
     this.evicted++;
   }
 

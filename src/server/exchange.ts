@@ -1,14 +1,16 @@
 import { once } from 'node:events';
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { Duplex } from 'node:stream';
+import { TooLargeForProtobuf } from '../kube/body.ts';
 import { type ApiRequest, type ApiResponse, type Caller, type Handler, type Headers, header } from '../kube/handler.ts';
-import { agentOf, parseQuestion, splitUrl } from '../kube/request.ts';
+import { agentOf, parseQuestion, type Question, splitUrl } from '../kube/request.ts';
 import { failure, StatusError, statusResponse } from '../kube/status.ts';
 import type { Log } from '../telemetry.ts';
+import type { Account, Holder } from './budget.ts';
 import type { Channel, Upgrade } from './channel.ts';
 import type { Connection, Connections, OpenRequest } from './connections.ts';
 import { ANONYMOUS, HOP_BY_HOP, NODE, namesThisMachine, readHead } from './head.ts';
-import { isLongRunning, LIMITS, type Quota } from './limits.ts';
+import { COSTS, isLongRunning, LIMITS, type Quota, tokenOf } from './limits.ts';
 import type { Peers } from './peer/peers.ts';
 import { receiveBody } from './request-body.ts';
 import type { Stalls } from './stalls.ts';
@@ -35,9 +37,20 @@ export interface Front {
 /** Shared, because a new reason would cost a stack trace for each request. */
 const OVER = new DOMException('nobody waits for this answer any more', 'AbortError');
 
+const NO_MEMORY = new StatusError(
+  429,
+  'TooManyRequests',
+  `outpost holds at most ${LIMITS.memoryBytes >> 20} MiB for pods, and this caller holds the most of it`,
+);
+/** TLS copies what it is given, so a pod gets no more than this before it has read the last. */
+const SLICE_BYTES = 128 << 10;
+
 /** One request's life: who asks what, the answer, and the end of everything that it opened. */
-export class Exchange implements OpenRequest {
+export class Exchange implements OpenRequest, Holder {
   endless = false;
+  token = '';
+  accepted = false;
+  readonly cuttable = true;
   readonly #front: Front;
   readonly #connection: Connection;
   readonly #channel: Channel;
@@ -45,6 +58,8 @@ export class Exchange implements OpenRequest {
   readonly #startedAt = performance.now();
   #request: ApiRequest | undefined;
   #release: (() => void) | undefined;
+  #isNode = false;
+  #account: Account | undefined;
   /** `whole` is an answer that left nothing open behind it. */
   #answer: 'none' | 'streaming' | 'whole' = 'none';
   #closed = false;
@@ -58,6 +73,10 @@ export class Exchange implements OpenRequest {
     front.connections.begin(connection, this);
   }
 
+  get address(): string {
+    return this.#connection.address;
+  }
+
   async run(): Promise<void> {
     const { method, url, rawHeaders, input, bodyFollows, upgrade } = this.#channel;
     try {
@@ -67,26 +86,40 @@ export class Exchange implements OpenRequest {
       const caller = given ?? (isNode && this.#acceptsHost(host) ? NODE : ANONYMOUS);
       if (this.#closed) return;
       this.endless = upgrade !== undefined || isLongRunning(question);
-      this.#admit(caller);
+      const length = headers['content-length'] === undefined ? undefined : Number(headers['content-length']);
+      // What follows `proxy` goes to a pod or a Service, which may take any size. No stage keeps it.
+      const passesBy = question.target?.subresource === 'proxy';
+      this.#isNode = caller === NODE;
+      if (caller !== NODE) this.#admit(caller, question, passesBy || !length || length > LIMITS.bodyBytes ? 0 : length);
       const turn = caller !== NODE && this.#front.turns.wait();
       if (turn) await turn;
-      if (this.#closed) return;
+      const { signal } = this.#controller;
+      if (this.#closed || signal.aborted) return;
 
       const { verb, target, options } = question;
-      const { signal } = this.#controller;
-      const length = headers['content-length'] === undefined ? undefined : Number(headers['content-length']);
+      const meter = this.#account;
       const hasBody = !upgrade && (length === undefined ? chunked || bodyFollows : length > 0);
-      // What follows `proxy` goes to a pod or a Service, which may take any size.
-      const limit = target?.subresource === 'proxy' ? Number.POSITIVE_INFINITY : LIMITS.bodyBytes;
-      let body = hasBody ? await receiveBody(input, length, limit, signal) : undefined;
+      const limit = passesBy ? Number.POSITIVE_INFINITY : LIMITS.bodyBytes;
+      let body = hasBody ? await receiveBody(input, length, limit, signal, passesBy ? undefined : meter) : undefined;
       if (caller !== NODE && body && !Buffer.isBuffer(body)) body = this.#front.turns.pace(body);
       const agent = agentOf(header(headers, 'user-agent'));
-      this.#request = { method, url, verb, target, options, headers, body, agent, caller, impersonating, signal };
+      this.#request = {
+        method,
+        url,
+        verb,
+        target,
+        options,
+        headers,
+        body,
+        agent,
+        caller,
+        impersonating,
+        signal,
+        meter,
+      };
 
-      if (upgrade) return await this.#tunnel(this.#request, upgrade);
-      const response = await this.#front.handle(this.#request);
-      if (Buffer.isBuffer(response.body)) this.#sendWhole(response, response.body);
-      else await this.#stream(response, response.body);
+      if (upgrade) await this.#tunnel(this.#request, upgrade);
+      else await this.#serve(this.#request);
     } catch (error) {
       this.#fail(error as Error);
     }
@@ -95,9 +128,9 @@ export class Exchange implements OpenRequest {
   close(): void {
     if (this.#closed) return;
     this.#closed = true;
-    // A pod can drop a thousand watches at once.
-    const podsWatch = this.#answer === 'streaming' && this.#request?.verb === 'watch' && this.#request.caller !== NODE;
-    const turn = podsWatch && this.#front.turns.wait();
+    // A pod can drop a thousand watches or uploads at once.
+    const underWay = this.#account && this.#answer !== 'whole' && !this.#controller.signal.aborted;
+    const turn = underWay && this.#front.turns.wait();
     if (turn) void turn.then(() => this.#letGo());
     else this.#letGo();
   }
@@ -108,10 +141,23 @@ export class Exchange implements OpenRequest {
     this.#controller.abort(OVER);
   }
 
+  /** The budget needs its memory. A client repeats a request after a 429, so a write that has left never gets one. */
+  cut(): void {
+    const repeatable = !this.#request || (this.#request.method === 'GET' && !this.#channel.upgrade);
+    if (this.#answer === 'none' && repeatable && !this.#closed) {
+      this.#fail(NO_MEMORY);
+      return;
+    }
+    this.#front.log.warn({ address: this.address, why: NO_MEMORY.message }, 'cut off a request over a limit');
+    this.#controller.abort(OVER);
+    this.#channel.drop();
+  }
+
   #letGo(): void {
     if (this.#answer !== 'whole') this.#controller.abort(OVER);
     if (!this.#controller.signal.aborted) this.#connection.spareController = this.#controller;
     this.#release?.();
+    this.#account?.close();
     this.#front.connections.end(this.#connection, this);
   }
 
@@ -129,10 +175,39 @@ export class Exchange implements OpenRequest {
     return false;
   }
 
-  #admit(caller: Caller): void {
-    if (caller === NODE) return;
+  #admit(caller: Caller, { verb }: Question, bodyBytes: number): void {
     const { requests, streams } = this.#front.quotas;
-    this.#release = (this.endless ? streams : requests).take(caller, this.#connection.address);
+    this.token = tokenOf(caller, this.address);
+    this.#release = (this.endless ? streams : requests).take(this.token, this.address);
+    const { rawHeaders, url } = this.#channel;
+    // The head is kept as it came and as it goes upstream, and each of its strings has a cost of its own.
+    const headBytes = rawHeaders.reduce((sum, text) => sum + text.length + 32, url.length);
+    this.#charge((verb === 'watch' ? COSTS.watch : COSTS.request) + 2 * headBytes + bodyBytes);
+  }
+
+  #charge(bytes: number): void {
+    const { budget } = this.#front.connections;
+    this.#account?.close();
+    this.#account = budget.open(this, bytes);
+    budget.enforce();
+  }
+
+  async #serve(request: ApiRequest): Promise<void> {
+    const response = await this.#front.handle(request);
+    const { status, headers, body } = response;
+    if (this.#closed || request.signal.aborted) return;
+    this.accepted = status < 300;
+    if (!Buffer.isBuffer(body)) return this.#stream(response, body).catch((error) => this.#againInJson(request, error));
+    if (this.#isNode || body.length <= SLICE_BYTES) return this.#sendWhole(response, body);
+    return this.#stream({ status, headers: { ...headers, 'content-length': String(body.length) }, body }, only(body));
+  }
+
+  /** Clients decode by Content-Type, and all of them read JSON. */
+  #againInJson(request: ApiRequest, error: Error): Promise<void> {
+    const first = request === this.#request && request.method === 'GET' && this.#answer === 'none';
+    if (!(error instanceof TooLargeForProtobuf && first)) throw error;
+    const accept = header(request.headers, 'accept').replaceAll('vnd.kubernetes.protobuf', 'json');
+    return this.#serve({ ...request, headers: { ...request.headers, accept } });
   }
 
   async #tunnel(request: ApiRequest, { protocol, socket, head }: Upgrade): Promise<void> {
@@ -149,30 +224,64 @@ export class Exchange implements OpenRequest {
     this.#answer = 'whole';
     this.#channel.output.end(bodiless ? undefined : body);
     this.#count(status).value += body.length;
+    // Less than this is within the request's own cost.
+    if (body.buffer.byteLength > 16 << 10) this.#account?.hold(body.buffer, body.buffer.byteLength);
   }
 
   /** The headers of a list wait for its first bytes, so that one which fails at once gets a proper `Status`. */
   async #stream(response: ApiResponse, body: AsyncIterable<Buffer>): Promise<void> {
-    const { output } = this.#channel;
     const { signal } = this.#controller;
+    const chunks = body[Symbol.asyncIterator]();
     let served = this.endless ? this.#begin(response) : undefined;
-    for await (const chunk of body) {
-      if (signal.aborted) return;
+    // A loop's variable would keep the last chunk of a watch in memory until the next one came.
+    const pass = async ({ done, value: chunk }: IteratorResult<Buffer>): Promise<boolean> => {
+      if (done || signal.aborted) return false;
       served ??= this.#begin(response);
       served.value += chunk.length;
-      if (!output.write(chunk)) await this.#drained();
+      await this.#write(chunk);
+      return !signal.aborted;
+    };
+    try {
+      while (await chunks.next().then(pass));
+    } finally {
+      await chunks.return?.();
     }
     if (signal.aborted) return;
     if (!served) this.#begin(response);
-    output.end();
+    this.#channel.output.end();
     this.#controller.abort(OVER);
+  }
+
+  /** Undefined where the client has room for more. */
+  #write(chunk: Buffer): Promise<unknown> | undefined {
+    const { output } = this.#channel;
+    if (this.#isNode)
+      return output.write(chunk) ? undefined : once(output, 'drain', { signal: this.#controller.signal });
+    if (chunk.length <= SLICE_BYTES && output.write(chunk)) return undefined;
+    return this.#writeSlowly(chunk, this.#account as Account);
+  }
+
+  /** A small chunk has been written already. */
+  async #writeSlowly(chunk: Buffer, account: Account): Promise<void> {
+    const { output } = this.#channel;
+    // A slice keeps all of its buffer alive, and readers of a shared view are sent the same one.
+    account.hold(chunk.buffer, chunk.buffer.byteLength);
+    if (chunk.length <= SLICE_BYTES) await this.#drained();
+    else {
+      account.hold(output, SLICE_BYTES);
+      for (let at = 0; at < chunk.length && !this.#controller.signal.aborted; at += SLICE_BYTES) {
+        if (!output.write(chunk.subarray(at, at + SLICE_BYTES))) await this.#drained();
+      }
+      account.hold(output, 0);
+    }
+    account.hold(chunk.buffer, 0);
   }
 
   #drained(): Promise<unknown> {
     const { output } = this.#channel;
     const { stalls, turns } = this.#front;
     const drain = once(output, 'drain', { signal: this.#controller.signal });
-    return this.#request?.caller === NODE ? drain : stalls.during(drain, output).then(() => turns.wait());
+    return stalls.during(drain, output).then(() => turns.wait());
   }
 
   #begin({ status, headers }: ApiResponse): { value: number } {
@@ -200,7 +309,9 @@ export class Exchange implements OpenRequest {
     const headers = status.code === 429 ? { ...response.headers, 'retry-after': '1' } : response.headers;
     try {
       this.#sendWhole({ ...response, headers }, response.body as Buffer);
-      this.#channel.input.resume();
+      this.#channel.input.removeAllListeners('data').resume();
+      // A pod can leave its refusals unread too.
+      if (!this.#isNode && !this.#closed && !this.#connection.isNode) this.#charge(COSTS.refusal);
     } catch {
       // The stream was reset in this same turn, and has yet to say so.
       this.#channel.break();
@@ -219,6 +330,10 @@ export class Exchange implements OpenRequest {
     const { method, url } = this.#channel;
     return { method, path: splitUrl(url)[0], agent: this.#request?.agent, caller: this.#request?.caller.kind };
   }
+}
+
+async function* only(chunk: Buffer): AsyncGenerator<Buffer> {
+  yield chunk;
 }
 
 function outgoingHeaders(headers: Headers): OutgoingHttpHeaders {

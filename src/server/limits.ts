@@ -4,6 +4,8 @@ import { StatusError } from '../kube/status.ts';
 
 /** What callers other than the node may have open. docs/security.md states these figures. */
 export const LIMITS = {
+  /** All that the hub holds for them, in any form. */
+  memoryBytes: 48 << 20,
   requests: { token: 200, address: 400, all: 1000 },
   streams: { token: 1024, address: 2048, all: 4096 },
   /** `plain` is the plain port's. kubelet opens one for each watch, all at once, and each is idle until it has asked. */
@@ -16,10 +18,25 @@ export const LIMITS = {
   idleMinutes: 5,
 };
 
+/** What each of these takes from `memoryBytes` before it holds any data, as measured in the hub's resident memory. */
+export const COSTS = {
+  tlsConnection: 96 << 10,
+  /** It is a stream on a shared connection to the server, or a reader of a shared view. */
+  watch: 24 << 10,
+  /** It has a connection to the server for itself. */
+  request: 160 << 10,
+  refusal: 8 << 10,
+};
+
 const LONG_RUNNING = new Set(['attach', 'exec', 'log', 'portforward', 'proxy']);
 
 export function isLongRunning({ verb, target }: Question): boolean {
   return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
+}
+
+/** Tells callers apart. A token ends in its signature, which does that at a twentieth of the cost. */
+export function tokenOf(caller: Caller, address: string): string {
+  return caller.kind === 'token' ? caller.authorization.slice(-48) : address;
 }
 
 type Scope = 'token' | 'address' | 'all';
@@ -45,10 +62,8 @@ export class Quota {
   }
 
   /** Returns the function that gives the place back. Throws a 429 where there is none. */
-  take(caller: Caller, address: string): () => void {
+  take(token: string, address: string): () => void {
     const limit = this.#limit;
-    // A token ends in its signature, which tells it from others at a twentieth of the cost.
-    const token = caller.kind === 'token' ? caller.authorization.slice(-48) : address;
     if ((this.#byToken.get(token) ?? 0) >= limit.token) throw this.#refusals.token;
     if ((this.#byAddress.get(address) ?? 0) >= limit.address) throw this.#refusals.address;
     if (this.#all >= limit.all) throw this.#refusals.all;

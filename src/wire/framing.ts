@@ -1,6 +1,6 @@
 import { pipeline } from 'node:stream';
 import { createGunzip } from 'node:zlib';
-import { type Body, readBody } from '../kube/body.ts';
+import { type Body, type Meter, readBody } from '../kube/body.ts';
 import { type ApiResponse, header } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
 import { type Encoding, formatOf } from './encoding.ts';
@@ -9,18 +9,24 @@ import { MAX_HELD_BYTES, malformed } from './malformed.ts';
 import { WatchBody } from './watch.ts';
 import { splitWatch } from './watch-splitter.ts';
 
+/** How much is inflated at a time. A watch keeps its buffer for its whole life, and most of its events are small. */
+const INFLATED_BYTES = { answer: 256 << 10, watch: 16 << 10 };
+const ZLIB_STATE_BYTES = 32 << 10;
+
 /** Undefined unless the response is a 200 in JSON or protobuf. */
 export function frameList(response: ApiResponse): (ApiResponse & { body: ListBody }) | undefined {
   if (response.body instanceof ListBody) return response as ApiResponse & { body: ListBody };
   const encoding = framedEncoding(response);
-  return encoding && withBody(response, ListBody.split(encoding, inflated(response)));
+  return encoding && withBody(response, ListBody.split(encoding, inflated(response), response.meter));
 }
 
 /** Undefined unless the response is a 200 in JSON or protobuf. */
 export function frameWatch(response: ApiResponse): (ApiResponse & { body: WatchBody }) | undefined {
   if (response.body instanceof WatchBody) return response as ApiResponse & { body: WatchBody };
   const encoding = framedEncoding(response);
-  return encoding && withBody(response, new WatchBody(encoding, splitWatch(encoding, inflated(response))));
+  if (!encoding) return undefined;
+  const events = splitWatch(encoding, inflated(response, INFLATED_BYTES.watch), response.meter);
+  return withBody(response, new WatchBody(encoding, events));
 }
 
 /** For a client that did not ask for gzip. It streams. */
@@ -35,7 +41,7 @@ export async function bufferResponse(
 ): Promise<ApiResponse & { body: Buffer }> {
   const body = inflated(response);
   try {
-    return withBody(response, Buffer.isBuffer(body) ? body : await readBody(body, limit));
+    return withBody(response, Buffer.isBuffer(body) ? body : await readBody(body, limit, response.meter));
   } catch (error) {
     throw error instanceof StatusError && error.status.code === 413 ? malformed(error.message) : error;
   }
@@ -56,16 +62,20 @@ function withBody<T extends Body>(response: ApiResponse, body: T): ApiResponse &
   };
 }
 
-function inflated({ headers, body }: ApiResponse): Body {
-  return headers['content-encoding'] === 'gzip' ? gunzip(body) : body;
+function inflated({ headers, body, meter }: ApiResponse, chunkSize = INFLATED_BYTES.answer): Body {
+  return headers['content-encoding'] === 'gzip' ? gunzip(body, chunkSize, meter) : body;
 }
 
 /** Inflates no faster than it is read, so a body that inflates without end meets the reader's limits. */
-async function* gunzip(body: Body): AsyncGenerator<Buffer> {
-  const inflater = createGunzip({ chunkSize: 256 << 10 });
+async function* gunzip(body: Body, chunkSize: number, meter: Meter | undefined): AsyncGenerator<Buffer> {
+  const inflater = createGunzip({ chunkSize });
+  // One buffer is being filled while the last waits for the reader.
+  meter?.hold(inflater, 2 * chunkSize + ZLIB_STATE_BYTES);
   try {
     yield* pipeline(Buffer.isBuffer(body) ? [body] : body, inflater, () => {});
   } catch (error) {
     throw (error as NodeJS.ErrnoException).code?.startsWith?.('Z_') ? malformed('its gzip stream is damaged') : error;
+  } finally {
+    meter?.hold(inflater, 0);
   }
 }

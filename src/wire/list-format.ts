@@ -24,6 +24,8 @@ export interface ListSplitter {
   end(): ListHead | undefined;
   /** It has reached the first item, or the rows of a Table. */
   readonly begun: boolean;
+  /** The bytes that it keeps of an unfinished item. */
+  readonly carried: number;
   /** Writes the same list, in the same layout, around other items. */
   readonly writer: ListWriter;
 }

@@ -1,4 +1,4 @@
-import type { Body } from '../kube/body.ts';
+import { type Body, type Meter, TooLargeForProtobuf } from '../kube/body.ts';
 import { join } from './carry.ts';
 import type { Encoding } from './encoding.ts';
 import { JsonListSplitter, jsonListWriter } from './json/list.ts';
@@ -22,12 +22,22 @@ interface Source {
   /** Once the batches are read. */
   head(): ListHead | undefined;
   readonly writer: ListWriter;
+  readonly meter?: Meter;
+  readonly lender?: Lender;
+}
+
+/** Where a list's items are kept. A slow reader keeps them in memory even once their keeper has let them go. */
+export interface Lender {
+  /** Counts that on the meter, until the returned function is called. */
+  lend(meter: Meter): () => void;
 }
 
 interface Batch {
   readonly items: RawObject[];
   /** The bytes as they came, where they came as bytes. */
   readonly chunk?: Buffer;
+  /** The bytes of an unfinished item that wait for the next chunk. */
+  readonly carried?: number;
   /** `chunk` is no part of a list, and must pass as it is. */
   readonly unreadable?: true;
 }
@@ -38,6 +48,8 @@ type Leniency = 'never' | 'before the first item' | 'always';
 type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
 
 const BATCH_BYTES = 256 << 10;
+/** What a pod's protobuf list may hold while it is rewritten: half of the budget for pods. */
+const MAX_METERED_BYTES = 24 << 20;
 
 /**
  * A list that is split into items once, however many stages look at it, and only as fast as it is read.
@@ -56,14 +68,14 @@ export class ListBody implements AsyncIterable<Buffer> {
   }
 
   /** Byte for byte what the server would send. */
-  static of(encoding: Encoding, head: ListHead, items: Iterable<RawObject>): ListBody {
+  static of(encoding: Encoding, head: ListHead, items: Iterable<RawObject>, meter?: Meter, lender?: Lender): ListBody {
     const writer = encoding === 'json' ? jsonListWriter(head) : protobufListWriter(head);
     const batches = (): Iterable<Batch> => inBatches(items);
-    return new ListBody(encoding, { batches, head: (): ListHead => head, writer });
+    return new ListBody(encoding, { batches, head: (): ListHead => head, writer, meter, lender });
   }
 
   /** From a list's bytes. A Table passes as it is, with no items and no end. */
-  static split(encoding: Encoding, body: Body): ListBody {
+  static split(encoding: Encoding, body: Body, meter?: Meter): ListBody {
     const splitter = encoding === 'json' ? new JsonListSplitter() : new ProtobufListSplitter();
     let head: ListHead | undefined;
     async function* batches(lenient: Leniency): AsyncGenerator<Batch> {
@@ -83,12 +95,12 @@ export class ListBody implements AsyncIterable<Buffer> {
         const items = attempt(() => splitter.push(chunk));
         if (items && splitter.begun) unsent = undefined;
         if (items) unsent?.push(chunk);
-        yield items ? { items, chunk } : unreadable([...(unsent?.splice(0) ?? []), chunk]);
+        yield items ? { items, chunk, carried: splitter.carried } : unreadable([...(unsent?.splice(0) ?? []), chunk]);
       }
       head = attempt(() => splitter.end());
       if (!readable) yield unreadable(unsent ?? []);
     }
-    return new ListBody(encoding, { batches, head: (): typeof head => head, writer: splitter.writer });
+    return new ListBody(encoding, { batches, head: (): typeof head => head, writer: splitter.writer, meter });
   }
 
   /** The observer sees the items as the steps so far leave them. */
@@ -116,26 +128,42 @@ export class ListBody implements AsyncIterable<Buffer> {
   }
 
   async *#run(serialise: boolean): AsyncGenerator<Buffer> {
-    const { batches, writer } = this.#source;
+    const { batches, writer, meter, lender } = this.#source;
     const waiting = this.#steps.filter((step) => typeof step !== 'function');
     const rewritten = waiting.length < this.#steps.length;
+    const lenient = serialise ? (rewritten ? 'before the first item' : 'always') : 'never';
+    const heldWhole = meter && serialise && rewritten && this.encoding === 'protobuf';
+    const giveBack = meter && lender?.lend(meter);
     let verbatim = false;
+    let held = 0;
     try {
-      const lenient = serialise ? (rewritten ? 'before the first item' : 'always') : 'never';
-      for await (const { items, chunk, unreadable } of batches(lenient)) {
+      for await (const batch of batches(lenient)) {
+        const { items, chunk, unreadable, carried = 0 } = batch;
         if (unreadable) for (const observer of waiting.splice(0)) observer.abandoned?.();
         const result = this.#steps.reduce(applyStep, items);
         verbatim = unreadable ?? (chunk !== undefined && !rewritten);
+        if (heldWhole && !verbatim) held += bytesKept(batch, result);
+        if (held > MAX_METERED_BYTES) throw new TooLargeForProtobuf();
+        // An observer that stores the items collects about a batch of them at a time.
+        meter?.hold(writer, held + carried + (chunk && waiting.length > 0 ? BATCH_BYTES : 0));
         const bytes = serialise && (verbatim ? chunk : writer.write(result));
         if (bytes && bytes.length > 0) yield bytes;
       }
       const head = this.#source.head();
       while (head && waiting.length > 0) await waiting.shift()?.end(head);
+      if (serialise && !verbatim) for (const bytes of writer.finish()) if (bytes.length > 0) yield bytes;
     } finally {
       for (const observer of waiting) observer.abandoned?.();
+      meter?.hold(writer, 0);
+      giveBack?.();
     }
-    if (serialise && !verbatim) for (const bytes of writer.finish()) if (bytes.length > 0) yield bytes;
   }
+}
+
+/** What keeping a rewritten batch costs: the copies that the rewrite made, and the chunk that the others are slices of. */
+function bytesKept({ items, chunk }: Batch, result: RawObject[]): number {
+  const unchanged = new Set(items);
+  return result.reduce((sum, item) => sum + (unchanged.has(item) ? 0 : item.bytes.length), chunk?.length ?? 0);
 }
 
 function unreadable(chunks: Buffer[]): Batch {

@@ -1,4 +1,4 @@
-import type { Body } from '../kube/body.ts';
+import type { Body, Meter } from '../kube/body.ts';
 import { type Status, StatusError } from '../kube/status.ts';
 import { Carry, join, type Unfinished } from './carry.ts';
 import type { Encoding } from './encoding.ts';
@@ -18,13 +18,18 @@ interface Splitter {
 }
 
 /** Each event comes with the chunk that completes it. From a fault on, the bytes come as `UnreadableEvent`s. */
-export async function* splitWatch(encoding: Encoding, body: Body): AsyncGenerator<WatchEvent[]> {
+export async function* splitWatch(encoding: Encoding, body: Body, meter?: Meter): AsyncGenerator<WatchEvent[]> {
   const splitter: Splitter = encoding === 'json' ? new JsonSplitter() : new ProtobufSplitter();
+  const chunks = Buffer.isBuffer(body) ? [body].values() : body[Symbol.asyncIterator]();
   let received = 0;
   /** What has come since the end of the last event. */
   let rest: Buffer[] = [];
   let fault: Status | undefined;
-  for await (const chunk of Buffer.isBuffer(body) ? [body] : body) {
+
+  /** Outside the generator, whose variables would keep the last chunk in memory while the watch is quiet. */
+  async function split(): Promise<WatchEvent[] | undefined> {
+    const { done, value: chunk } = await chunks.next();
+    if (done) return undefined;
     const events: WatchEvent[] = [];
     received += chunk.length;
     try {
@@ -36,7 +41,15 @@ export async function* splitWatch(encoding: Encoding, body: Body): AsyncGenerato
     if (events.length === 0) rest.push(chunk);
     else rest = received === splitter.taken ? [] : [chunk.subarray(splitter.taken - received)];
     if (fault) events.push(new UnreadableEvent(encoding, fault, join(rest.splice(0))));
-    if (events.length > 0) yield events;
+    meter?.hold(splitter, fault ? 0 : received - splitter.taken);
+    return events;
+  }
+
+  try {
+    for (let events = await split(); events; events = await split()) if (events.length > 0) yield events;
+  } finally {
+    meter?.hold(splitter, 0);
+    await chunks.return?.();
   }
   if (fault || !splitter.midEvent) return;
   yield [new UnreadableEvent(encoding, malformed('it ends in the middle of an event').status, join(rest))];

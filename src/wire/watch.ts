@@ -12,6 +12,8 @@ export const EVENT_TYPES = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK', 'ERROR']
 export type EventType = (typeof EVENT_TYPES)[number];
 
 const INITIAL_EVENTS_END = 'k8s.io/initial-events-end';
+const CHUNK_BYTES = 128 << 10;
+const DONE = { done: true, value: undefined } as const;
 const JSON_END = Buffer.from('}\n');
 const NO_LENGTH = Buffer.alloc(4);
 const annotations = fields<{ metadata?: { annotations?: Record<string, string> } }>(['metadata.annotations']);
@@ -46,19 +48,71 @@ export class UnreadableEvent extends WatchEvent {
   }
 }
 
-/** A watch as events, a batch for each network chunk. It is read once, as events or as bytes. */
+/**
+ * A watch as events, a batch for each network chunk. It is read once, as events or as bytes. A batch is emptied when
+ * the next is asked for: each stage's generator would keep its last one in memory for as long as the watch is quiet.
+ */
 export class WatchBody implements AsyncIterable<Buffer> {
   readonly encoding: Encoding;
   readonly events: AsyncIterable<WatchEvent[]>;
+  readonly #batches: AsyncIterable<WatchEvent[]>;
 
   constructor(encoding: Encoding, events: AsyncIterable<WatchEvent[]>) {
     this.encoding = encoding;
-    this.events = events;
+    this.#batches = events;
+    this.events = { [Symbol.asyncIterator]: (): AsyncIterator<WatchEvent[]> => emptying(events) };
   }
 
-  async *[Symbol.asyncIterator](): AsyncIterator<Buffer> {
-    for await (const batch of this.events) if (batch.length > 0) yield join(batch.map((event) => event.frame));
+  [Symbol.asyncIterator](): AsyncIterator<Buffer> {
+    const batches = this.#batches[Symbol.asyncIterator]();
+    let batch: WatchEvent[] = [];
+    return {
+      async next(): Promise<IteratorResult<Buffer>> {
+        while (batch.length === 0) {
+          const result = await batches.next();
+          if (result.done) return DONE;
+          batch = result.value;
+        }
+        return { done: false, value: takeFrames(batch) };
+      },
+      return: (): Promise<typeof DONE> => stop(batches),
+    };
   }
+}
+
+function emptying(events: AsyncIterable<WatchEvent[]>): AsyncIterator<WatchEvent[]> {
+  const batches = events[Symbol.asyncIterator]();
+  let last: WatchEvent[] = [];
+  const note = (result: IteratorResult<WatchEvent[]>): IteratorResult<WatchEvent[]> => {
+    if (!result.done) last = result.value;
+    return result;
+  };
+  return {
+    next(): Promise<IteratorResult<WatchEvent[]>> {
+      last.length = 0;
+      return batches.next().then(note);
+    },
+    return: (): Promise<typeof DONE> => stop(batches),
+  };
+}
+
+async function stop(batches: AsyncIterator<WatchEvent[]>): Promise<typeof DONE> {
+  await batches.return?.();
+  return DONE;
+}
+
+/** Takes events off the front of a batch, up to about one chunk's worth. */
+function takeFrames(batch: WatchEvent[]): Buffer {
+  const frames: Buffer[] = [];
+  let size = 0;
+  for (const { frame } of batch) {
+    // A large frame goes alone, so that it is not copied for each of its readers.
+    size += frame.length;
+    if (size > CHUNK_BYTES && frames.length > 0) break;
+    frames.push(frame);
+  }
+  batch.splice(0, frames.length);
+  return join(frames);
 }
 
 /** A watch of the hub's own making. With a single batch it ends after that. */
@@ -68,7 +122,7 @@ export function watchResponse(encoding: Encoding, events: AsyncIterable<WatchEve
 }
 
 async function* only(batch: WatchEvent[]): AsyncGenerator<WatchEvent[]> {
-  yield batch;
+  yield [...batch];
 }
 
 export function bookmark(

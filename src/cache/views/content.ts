@@ -1,3 +1,4 @@
+import type { Meter } from '../../kube/body.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { RawObject } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
@@ -28,6 +29,8 @@ export class Content {
   readonly #history: Change[] = [];
   #historyBytes = 0;
   #forgotten = 0;
+  /** The size of all objects that were ever replaced or removed. */
+  #replacedBytes = 0;
   #sorted: { readonly before: number; readonly entries: [string, RawObject][] } | undefined;
 
   constructor(historyFrom = '') {
@@ -53,6 +56,7 @@ export class Content {
     if (object) this.#objects.set(key, object);
     else this.#objects.delete(key);
     this.bytes += (object?.bytes.length ?? 0) - (previous?.bytes.length ?? 0);
+    this.#replacedBytes += previous?.bytes.length ?? 0;
     return previous;
   }
 
@@ -102,6 +106,26 @@ export class Content {
   onChange(listener: () => void): () => void {
     this.#listeners.add(listener);
     return (): boolean => this.#listeners.delete(listener);
+  }
+
+  /**
+   * Counts on a reader's meter what only its readers keep in memory: all of it once it is closed, and for a reader of
+   * the present `state`, the objects that are replaced from now on. Returns the function that ends the count.
+   */
+  lend(meter: Meter | undefined, reads: 'state' | 'changes' = 'state'): () => void {
+    if (!meter) return (): void => {};
+    const { bytes } = this;
+    const from = this.#replacedBytes;
+    const count = (): void => {
+      const outdated = reads === 'state' ? Math.min(bytes, this.#replacedBytes - from) : 0;
+      meter.hold(this, outdated + (this.closed ? this.bytes + this.#historyBytes : 0));
+    };
+    const stop = this.onChange(count);
+    count();
+    return (): void => {
+      stop();
+      meter.hold(this, 0);
+    };
   }
 
   announce(): void {

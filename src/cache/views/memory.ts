@@ -1,3 +1,4 @@
+import { isVital } from './subject.ts';
 import type { View } from './view.ts';
 
 /** For views that were read from disk to answer offline. The one in use may be larger. */
@@ -15,7 +16,9 @@ export class Memory {
     if (known) return;
     const others = [...this.#recent.keys()].filter((other) => other !== view && !this.pinned.has(other.id));
     let bytes = others.reduce((sum, other) => sum + (other.content?.bytes ?? 0), view.content?.bytes ?? 0);
-    for (const other of others) {
+    // Pods' views go first, and a pod's read never costs the node one of its own.
+    const [nodes, pods] = [others.filter(isNodes), others.filter((other) => !isNodes(other))];
+    for (const other of isNodes(view) ? [...pods, ...nodes] : pods) {
       if (bytes <= BUDGET_BYTES) break;
       bytes -= other.content?.bytes ?? 0;
       this.release(other);
@@ -35,4 +38,8 @@ export class Memory {
     view.loading = undefined;
     this.#recent.delete(view);
   }
+}
+
+function isNodes({ head }: View): boolean {
+  return isVital(head.subject);
 }

@@ -38,6 +38,10 @@ export class JsonListSplitter implements ListSplitter {
     finish: () => (this.#table ? [] : this.#items.finish()),
   };
 
+  get carried(): number {
+    return this.#carry.size;
+  }
+
   get begun(): boolean {
     return this.#count > 0 || this.#place === 'table';
   }

@@ -39,6 +39,10 @@ export class ProtobufListSplitter implements ListSplitter {
   #itemMessage: Message = {};
   #metadata: Plain | undefined;
 
+  get carried(): number {
+    return this.#carry.size;
+  }
+
   get begun(): boolean {
     return this.#left >= 0;
   }

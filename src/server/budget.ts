@@ -1,0 +1,148 @@
+import type { Meter } from '../kube/body.ts';
+
+/** A request or a connection of a pod. */
+export interface Holder {
+  readonly address: string;
+  /**
+   * Whose it is, among those at one address. `accepted` says that the server has accepted the token.
+   * A connection has none.
+   */
+  readonly token?: string;
+  readonly accepted?: boolean;
+  /** False for a connection that carries requests: they are cut first, which leaves it idle. */
+  readonly cuttable: boolean;
+  /** Ends it, and lets go of its memory. */
+  cut(): void;
+}
+
+/** One holder's part of the budget. */
+export class Account implements Meter {
+  readonly holder: Holder;
+  /** With the things that others hold too. */
+  bytes: number;
+  readonly #budget: Budget;
+  readonly #fixed: number;
+  #things: Map<object, number> | undefined;
+  #closed = false;
+
+  constructor(budget: Budget, holder: Holder, fixed: number) {
+    this.#budget = budget;
+    this.holder = holder;
+    this.#fixed = fixed;
+    this.bytes = fixed;
+  }
+
+  hold(thing: object, bytes: number): void {
+    const before = this.#things?.get(thing) ?? 0;
+    if (this.#closed || bytes === before) return;
+    this.#things ??= new Map();
+    if (bytes === 0) this.#things.delete(thing);
+    else this.#things.set(thing, bytes);
+    this.bytes += bytes - before;
+    this.#budget.resize(thing, before, bytes);
+    if (bytes > before) this.#budget.enforce();
+  }
+
+  close(): void {
+    if (this.#closed) return;
+    for (const thing of this.#things?.keys() ?? []) this.hold(thing, 0);
+    this.#closed = true;
+    this.#budget.remove(this, this.#fixed);
+  }
+}
+
+/**
+ * All the memory that the hub holds for pods. Nothing waits for room: past the limit, whoever holds the most loses its
+ * largest request. The node has no account here.
+ */
+export class Budget {
+  bytes = 0;
+  cuts = 0;
+  readonly #limit: number;
+  /** Oldest first. */
+  readonly #accounts = new Set<Account>();
+  readonly #things = new Map<object, { bytes: number; holders: number }>();
+  #enforcing = false;
+
+  constructor(limit: number) {
+    this.#limit = limit;
+  }
+
+  /** `fixed` is what the holder costs for as long as it lasts. Call `enforce` once the holder is ready to be cut. */
+  open(holder: Holder, fixed: number): Account {
+    const account = new Account(this, holder, fixed);
+    this.#accounts.add(account);
+    this.bytes += fixed;
+    return account;
+  }
+
+  enforce(): void {
+    if (this.bytes <= this.#limit || this.#enforcing) return;
+    this.#enforcing = true;
+    try {
+      while (this.bytes > this.#limit) {
+        const worst = worstOf([...this.#accounts]);
+        if (!worst) break;
+        this.cuts++;
+        worst.close();
+        worst.holder.cut();
+      }
+    } finally {
+      this.#enforcing = false;
+    }
+  }
+
+  /** For `Account`. A thing that several hold counts once, with the largest size that any of them has stated. */
+  resize(thing: object, before: number, after: number): void {
+    const entry = this.#things.get(thing) ?? { bytes: 0, holders: 0 };
+    entry.holders += Number(after > 0) - Number(before > 0);
+    const others = entry.holders - Number(after > 0);
+    const bytes = others > 0 ? Math.max(entry.bytes, after) : after;
+    this.bytes += bytes - entry.bytes;
+    entry.bytes = bytes;
+    if (entry.holders === 0) this.#things.delete(thing);
+    else this.#things.set(thing, entry);
+  }
+
+  /** For `Account`. */
+  remove(account: Account, fixed: number): void {
+    this.#accounts.delete(account);
+    this.bytes -= fixed;
+  }
+}
+
+/**
+ * By address first, which a pod cannot make up. `hostNetwork` pods share one, so then by token. Tokens that the server
+ * has not accepted count as one, or a pod could spread its load over made-up ones and leave kube-proxy the largest.
+ */
+function worstOf(all: readonly Account[]): Account | undefined {
+  const atAddress = heaviest(all, ({ address }) => address);
+  const accepted = new Set<string | undefined>();
+  for (const { holder } of atAddress) if (holder.accepted) accepted.add(holder.token);
+  const cuttable = atAddress.filter(({ holder }) => holder.cuttable);
+  let worst: Account | undefined;
+  for (const account of heaviest(cuttable, ({ token }) => (accepted.has(token) ? token : undefined))) {
+    // Among equals, the newest request, which can still be told to come back, or the oldest idle connection.
+    const lead = account.bytes - (worst?.bytes ?? 0);
+    if (lead > 0 || (lead === 0 && account.holder.token !== undefined)) worst = account;
+  }
+  return worst;
+}
+
+/** The accounts of the group that holds the most. */
+function heaviest(accounts: readonly Account[], groupOf: (holder: Holder) => string | undefined): Account[] {
+  const groups = new Map<string | undefined, { bytes: number; accounts: Account[] }>();
+  let most = { bytes: 0, accounts: [] as Account[] };
+  for (const account of accounts) {
+    const key = groupOf(account.holder);
+    let group = groups.get(key);
+    if (!group) {
+      group = { bytes: 0, accounts: [] };
+      groups.set(key, group);
+    }
+    group.accounts.push(account);
+    group.bytes += account.bytes;
+    if (group.bytes > most.bytes) most = group;
+  }
+  return most.accounts;
+}
