@@ -1,7 +1,11 @@
 import { flag, inline, integer, list, type Message, one, pointer } from '../schema.ts';
 import { anyObject, localReference, objectReference } from './meta.ts';
 
-const projection: Message = { reference: inline(1, localReference), optional: pointer(4, flag) };
+const projection: Message = {
+  reference: inline(1, localReference),
+  items: list(2, { key: one(1), path: one(2) }),
+  optional: pointer(4, flag),
+};
 const secretReference: Message = { name: one(1), namespace: one(2) };
 
 export const volume: Message = {
