@@ -178,7 +178,7 @@ export class Exchange implements OpenRequest, Holder {
   #admit(caller: Caller, { verb }: Question, bodyBytes: number): void {
     const { requests, streams } = this.#front.quotas;
     this.token = tokenOf(caller, this.address);
-    this.#release = (this.endless ? streams : requests).take(this.token, this.address);
+    this.#release = (this.endless ? streams : requests).take(this.token);
     const { rawHeaders, url } = this.#channel;
     // The head is kept as it came and as it goes upstream, and each of its strings has a cost of its own.
     const headBytes = rawHeaders.reduce((sum, text) => sum + text.length + 32, url.length);

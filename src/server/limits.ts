@@ -6,8 +6,9 @@ import { StatusError } from '../kube/status.ts';
 export const LIMITS = {
   /** All that the hub holds for them, in any form. */
   memoryBytes: 48 << 20,
-  requests: { token: 200, address: 400, all: 1000 },
-  streams: { token: 1024, address: 2048, all: 4096 },
+  /** For one token. A pod that makes up tokens meets `memoryBytes`. */
+  requests: 200,
+  streams: 1024,
   /** `plain` is the plain port's. kubelet opens one for each watch, all at once, and each is idle until it has asked. */
   idleConnections: { address: 512, plain: 1536, all: 2048 },
   stalledAnswers: 32,
@@ -39,47 +40,29 @@ export function tokenOf(caller: Caller, address: string): string {
   return caller.kind === 'token' ? caller.authorization.slice(-48) : address;
 }
 
-type Scope = 'token' | 'address' | 'all';
-
-/** Counts what is open by token, by address, since a pod can make up tokens, and in all. */
+/** Counts what each token has open. */
 export class Quota {
-  readonly #limit: Record<Scope, number>;
-  /** Made once, because a caller that ignores them gets thousands. */
-  readonly #refusals: Record<Scope, StatusError>;
-  readonly #byToken = new Map<string, number>();
-  readonly #byAddress = new Map<string, number>();
-  #all = 0;
+  readonly #limit: number;
+  /** Made once, because a caller that ignores it gets thousands. */
+  readonly #refusal: StatusError;
+  readonly #counts = new Map<string, number>();
 
   constructor(what: 'requests' | 'streams') {
     this.#limit = LIMITS[what];
-    const refusal = (scope: Scope, whose: string): StatusError =>
-      new StatusError(429, 'TooManyRequests', `too many open ${what}: outpost allows ${LIMITS[what][scope]} ${whose}`);
-    this.#refusals = {
-      token: refusal('token', 'for one caller'),
-      address: refusal('address', 'from one address'),
-      all: refusal('all', 'in all'),
-    };
+    const message = `too many open ${what}: outpost allows ${this.#limit} for one caller`;
+    this.#refusal = new StatusError(429, 'TooManyRequests', message);
   }
 
   /** Returns the function that gives the place back. Throws a 429 where there is none. */
-  take(token: string, address: string): () => void {
-    const limit = this.#limit;
-    if ((this.#byToken.get(token) ?? 0) >= limit.token) throw this.#refusals.token;
-    if ((this.#byAddress.get(address) ?? 0) >= limit.address) throw this.#refusals.address;
-    if (this.#all >= limit.all) throw this.#refusals.all;
-    this.#count(token, address, 1);
-    return (): void => this.#count(token, address, -1);
+  take(token: string): () => void {
+    if ((this.#counts.get(token) ?? 0) >= this.#limit) throw this.#refusal;
+    this.#add(token, 1);
+    return (): void => this.#add(token, -1);
   }
 
-  #count(token: string, address: string, change: number): void {
-    add(this.#byToken, token, change);
-    add(this.#byAddress, address, change);
-    this.#all += change;
+  #add(token: string, change: number): void {
+    const count = (this.#counts.get(token) ?? 0) + change;
+    if (count === 0) this.#counts.delete(token);
+    else this.#counts.set(token, count);
   }
-}
-
-function add(counts: Map<string, number>, key: string, change: number): void {
-  const count = (counts.get(key) ?? 0) + change;
-  if (count === 0) counts.delete(key);
-  else counts.set(key, count);
 }

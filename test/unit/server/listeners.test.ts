@@ -6,7 +6,7 @@ import { text } from 'node:stream/consumers';
 import { afterEach, describe, expect, test } from '@jest/globals';
 import type { Handler } from '../../../src/kube/handler.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
-import { LIMITS } from '../../../src/server/limits.ts';
+import { COSTS, LIMITS } from '../../../src/server/limits.ts';
 import { formatMetrics } from '../../../src/server/metrics.ts';
 import { eventually } from '../../support/index.ts';
 import { echo, type Front, startFront } from './front.ts';
@@ -175,7 +175,7 @@ describe('limits', () => {
 
   test('a caller at its limit gets 429, and other callers do not', async () => {
     await start(holding);
-    await hold('/api/v1/pods', LIMITS.requests.token, () => 'greedy');
+    await hold('/api/v1/pods', LIMITS.requests, () => 'greedy');
     const refused = await front.secure.with({ token: 'greedy' }).request('/api');
     expect([refused.status, refused.headers['retry-after'], refused.json().reason]).toEqual([
       429,
@@ -185,10 +185,20 @@ describe('limits', () => {
     expect((await front.secure.with({ token: 'modest' }).request('/api')).status).toBe(200);
   });
 
-  test('made-up tokens stop at the limit for their address, and the node is exempt', async () => {
+  test('made-up tokens stop at the budget, and the node is exempt', async () => {
     await start(holding);
-    await hold(WATCH, LIMITS.streams.address, (i) => `made-up-${i}`);
-    expect((await front.secure.with({ token: 'one-more' }).request(WATCH)).status).toBe(429);
+    const room = Math.floor(LIMITS.memoryBytes / COSTS.request);
+    const statuses: unknown[] = [];
+    let made = 0;
+    for (const current of [session(), session()]) {
+      for (let i = 0; i < LIMITS.streamsPerSession; i++) {
+        const stream = current.request({ ':path': '/api/v1/pods', authorization: `Bearer made-up-${made++}` });
+        stream.on('error', () => {}).on('response', (headers) => statuses.push(headers[':status']));
+        stream.resume();
+      }
+    }
+    await eventually(() => statuses.length >= 2 * LIMITS.streamsPerSession - room);
+    expect(new Set(statuses)).toEqual(new Set([429]));
     expect((await front.plain.request('/api/v1/nodes?watch=true')).status).toBe(200);
   });
 
