@@ -55,23 +55,21 @@ export class UnreadableEvent extends WatchEvent {
 export class WatchBody implements AsyncIterable<Buffer> {
   readonly encoding: Encoding;
   readonly events: AsyncIterable<WatchEvent[]>;
-  readonly #batches: AsyncIterable<WatchEvent[]>;
 
   constructor(encoding: Encoding, events: AsyncIterable<WatchEvent[]>) {
     this.encoding = encoding;
-    this.#batches = events;
     this.events = { [Symbol.asyncIterator]: (): AsyncIterator<WatchEvent[]> => emptying(events) };
   }
 
   [Symbol.asyncIterator](): AsyncIterator<Buffer> {
-    const batches = this.#batches[Symbol.asyncIterator]();
+    const batches = this.events[Symbol.asyncIterator]();
     let batch: WatchEvent[] = [];
     return {
       async next(): Promise<IteratorResult<Buffer>> {
         while (batch.length === 0) {
           const result = await batches.next();
           if (result.done) return DONE;
-          batch = result.value;
+          batch = [...result.value];
         }
         return { done: false, value: takeFrames(batch) };
       },
@@ -89,8 +87,10 @@ function emptying(events: AsyncIterable<WatchEvent[]>): AsyncIterator<WatchEvent
   };
   return {
     next(): Promise<IteratorResult<WatchEvent[]>> {
+      // In this order, since the generator may look at its batch once more as it goes on.
+      const next = batches.next();
       last.length = 0;
-      return batches.next().then(note);
+      return next.then(note);
     },
     return: (): Promise<typeof DONE> => stop(batches),
   };
