@@ -246,3 +246,57 @@ test('a running kubelet that is ahead by the bookmarks of a killed hub does not 
   expect((await node.offline(watch, { signal: AbortSignal.abort() })).status).toBe(200);
   expect((await node.offline(node.ownPods)).status).toBe(200);
 });
+
+test('what kubelet has read stays while a pod of that time remains, across restarts, but for Secrets', async () => {
+  node = await cacheInProcess();
+  const { object, reads } = await startPod();
+  const { namespace } = object.metadata;
+  const unnamed = [`/api/v1/namespaces/${namespace}/serviceaccounts/default`, '/apis/certificates.k8s.io/v1'];
+  const statuses = async (paths: string[]) => {
+    const found: number[] = [];
+    for (const path of paths) found.push((await node.offline(path)).status);
+    return found;
+  };
+  const passDays = async () => {
+    for (let days = 0; days < 2; days++) await node.ask(node.ownPods).then(() => node.pass(day));
+  };
+  const older = await admin.create(pod({ namespace, name: 'older' }, { nodeName: node.nodeName }));
+  await node.ask(node.ownPods);
+  for (const path of unnamed) await eventually(async () => expect((await node.ask(path)).status).toBe(200));
+  await node.pass(1);
+  await admin.create(pod({ namespace, name: 'younger' }, { nodeName: node.nodeName }));
+  await admin.delete(object);
+  await node.ask(node.ownPods);
+  await node.pass(1);
+  await eventually(() => node.open.size === 0);
+  await node.pass(60);
+  expect(await statuses([reads.secret[0]])).toEqual([503]);
+
+  await node.cache.close();
+  node = await cacheInProcess(node.options, node.nodeName);
+  await passDays();
+  expect(await statuses(unnamed)).toEqual([200, 200]);
+  await admin.delete(older);
+  await passDays();
+  expect(await statuses(unnamed)).toEqual([503, 503]);
+});
+
+test('beside a pod that stays, what kubelet read for short-lived ones is bounded and pushes out nothing else', async () => {
+  node = await cacheInProcess();
+  await startPod();
+  await node.ask('/apis/certificates.k8s.io/v1');
+  await node.pass(1);
+  const before = node.cache.report().views;
+  // As for the pods of 600 Jobs, which the node may no longer read.
+  node.between.intercept = async (request, send) => {
+    const name = request.target?.name ?? '';
+    if (!name.startsWith('job-')) return send(request);
+    const body = JSON.stringify({ apiVersion: 'v1', kind: 'ServiceAccount', metadata: { namespace: 'jobs', name } });
+    return { status: 200, headers: { 'content-type': 'application/json' }, body: Buffer.from(body) };
+  };
+  for (let i = 0; i < 600; i++) await node.ask(`/api/v1/namespaces/jobs/serviceaccounts/job-${i}`);
+  await node.pass(day);
+  expect(node.cache.report().views - before).toBeGreaterThanOrEqual(512);
+  expect(node.cache.report().views - before).toBeLessThan(520);
+  expect((await node.offline('/apis/certificates.k8s.io/v1')).status).toBe(200);
+});
