@@ -1,3 +1,5 @@
+import { existsSync, readdirSync } from 'node:fs';
+import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
 import { configMap, eventually, openShop, type Rig, type Shop, stockPage } from '../support/node/index.ts';
 
@@ -94,5 +96,37 @@ describe('when the link returns', () => {
     await eventually(() => shop.answers().length > count + 30);
     expect(new Set(shop.answers())).toEqual(new Set([stockPage]));
     expect(await runningContainers()).toEqual(containers);
+  });
+});
+
+describe('after a power cut in the moment that one pod is deleted and another created', () => {
+  const directoryOf = ({ metadata }: any) => join(rig.disk, 'var/lib/kubelet/pods', metadata.uid);
+  let stuck: any;
+  let deleted: any;
+  let created: any;
+
+  beforeAll(async () => {
+    const { admin } = rig.cluster;
+    stuck = await admin.create(rig.pod({ name: 'stuck' }, { container: { image: 'absent' } }));
+    deleted = await rig.podReady(await admin.create(rig.pod({ name: 'deleted' })));
+    await shop.untilOnDisk();
+    await admin.request('/api/v1/namespaces/default/pods/deleted?gracePeriodSeconds=0', { method: 'DELETE' });
+    created = await admin.create(rig.pod({ name: 'created' }, { automountServiceAccountToken: false }));
+    await eventually(() => existsSync(directoryOf(created)), { interval: 2 });
+    await rig.powerOff();
+    await rig.cutLink();
+    await shop.boot('10.244.8.0/24');
+  }, 300_000);
+
+  test('the other pods and the new one run, and the deleted one does not', async () => {
+    expect(shop.answers()[0]).toBe(stockPage);
+    await eventually(() => rig.containerOf(created), patiently);
+    await expect(rig.containerOf(deleted)).rejects.toThrow('no running container');
+  });
+
+  test("kubelet's directories tell a pod that has run from one that never started", () => {
+    expect(readdirSync(directoryOf(created))).toContain('containers');
+    expect(readdirSync(directoryOf(stuck))).toContain('plugins');
+    expect(readdirSync(directoryOf(stuck))).not.toContain('containers');
   });
 });

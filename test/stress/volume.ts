@@ -47,6 +47,15 @@ export class Volume {
     await this.mount();
   }
 
+  /** Whatever has not been synced is lost, journal included. Call it once nothing has a file open here. */
+  async losePower() {
+    // EXT4_IOC_SHUTDOWN with EXT4_GOING_FLAGS_NOLOGFLUSH. Node.js has no ioctl, and every Debian has perl.
+    const shutdown = 'open(my $dir, "<", shift) or die $!; ioctl($dir, 0x8004587D, my $flag = pack("L", 2)) or die $!';
+    await run(['perl', '-e', shutdown, this.mounted]);
+    await run(['umount', this.mounted]);
+    await this.mount();
+  }
+
   /** Every write hangs. Returns the function that ends that, as the death of this process does too. */
   async freeze() {
     const thaw = atExit('fsfreeze --unfreeze "$1"', this.mounted);

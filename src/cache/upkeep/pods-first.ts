@@ -25,7 +25,7 @@ export function savingPodsFirst(pods: NodePods, store: Store): Stage {
     while (!pods.hasReached(resourceVersion) && !lagging && left() > 0) await sleep(POLL_MS);
     lagging = !pods.hasReached(resourceVersion);
     if (lagging) return;
-    const isNew = pods.noteGiven(uids);
+    const isNew = pods.noteGiven(uids) || pods.view?.storedBytes === 0;
     if (left() <= 0 || (kind === 'list' && !isNew)) return;
     // The store reports its own failures, and they never fail a request.
     await Promise.race([store.flushVital().catch(() => {}), sleep(left(), undefined, { ref: false })]);
