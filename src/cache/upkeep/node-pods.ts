@@ -6,7 +6,7 @@ import { NODE } from '../callers/identity.ts';
 import type { Table } from '../store/store.ts';
 import type { Content } from '../views/content.ts';
 import type { Scope } from '../views/scope.ts';
-import type { Owner, Subject } from '../views/subject.ts';
+import { isKubelet, type Owner } from '../views/subject.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 
@@ -27,7 +27,7 @@ const API_UID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 const MAX_GIVEN_BEFORE = 256;
 
 export function isKubelets({ head: { subject } }: View): boolean {
-  return subject.owner === KUBELET.owner && subject.agent === KUBELET.agent;
+  return isKubelet(subject);
 }
 
 /** kubelet's list of its pods, and the check that serving it would not make kubelet destroy a newer pod. */
@@ -78,9 +78,9 @@ export class NodePods {
 
   /** kubelet kills each pod that its list lacks, and deletes the pod's volumes. */
   async isSafe(view: View, content: Content): Promise<boolean> {
-    if (!isPodList(view.head.subject)) return true;
+    if (!isKubeletsPodList(view)) return true;
     const onDisk = await this.#onDisk();
-    // What was noted for kubelet's own list says nothing about an older one of another of the node's agents.
+    // What was noted for the latest list says nothing about an older one, in another encoding.
     const own = this.view;
     const noted = own && compareVersions(view.head.resourceVersion, own.head.resourceVersion) >= 0;
     const heardOf = noted ? ['uids', 'given'].flatMap((key) => this.#seen.get(key) ?? []) : [];
@@ -119,12 +119,8 @@ export function selectsNodesPods({ group, resource, namespace, name, labelSelect
 }
 
 export function isKubeletsPodList(view: View): boolean {
-  return isKubelets(view) && isPodList(view.head.subject);
-}
-
-/** Under any of the node's agents, since each could answer kubelet. */
-function isPodList({ owner, scope, verb, form }: Subject): boolean {
-  return owner === NODE.owner && verb === 'list' && form === 'objects' && selectsNodesPods(scope);
+  const { scope, verb, form } = view.head.subject;
+  return isKubelets(view) && verb === 'list' && form === 'objects' && selectsNodesPods(scope);
 }
 
 function isCurrent({ head, unsaved }: View): boolean {

@@ -9,7 +9,7 @@ import { keyOf } from '../views/scope.ts';
 import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 import { type Need, nameOfNeed } from './needs.ts';
-import { KUBELET } from './node-pods.ts';
+import { isKubelets, KUBELET } from './node-pods.ts';
 
 /** For what the node may only get, and for what cannot change without being made anew. */
 const POLL_SECONDS = 600;
@@ -62,7 +62,9 @@ export class Refresher {
   async #tendOne(need: Need): Promise<void> {
     const now = this.#views.onlineSeconds;
     const scope = { group: '', version: 'v1', ...need, labelSelector: '', fieldSelector: '' };
-    const views = this.#views.catalog.near(KUBELET, scope).filter(({ head }) => head.subject.scope.name === need.name);
+    const views = this.#views.catalog
+      .near(KUBELET, scope)
+      .filter((view) => isKubelets(view) && view.head.subject.scope.name === need.name);
     const duty = this.#duties.get(nameOfNeed(need)) ?? { due: now + PATIENCE_SECONDS };
     this.#duties.set(nameOfNeed(need), duty);
     const watchers = views.reduce((sum, { id }) => sum + this.#views.watchers(id), 0);

@@ -25,7 +25,7 @@ import {
 const VERIFY_SECONDS = 3600;
 
 export interface UpkeepContext {
-  readonly store?: Store;
+  readonly store: Store;
   readonly views: Views;
   readonly pods: NodePods;
   readonly callers: Callers;
@@ -52,7 +52,7 @@ export class Upkeep {
   constructor(context: UpkeepContext) {
     this.#context = context;
     this.#refresher = new Refresher(context.views, context.recorded);
-    this.#arrivals = new Arrivals(context.store?.table('pod-arrivals') ?? new Map(), context.views.sequence);
+    this.#arrivals = new Arrivals(context.store.table('pod-arrivals'), context.views.sequence);
   }
 
   /** The link has been up for this much longer. */

@@ -201,13 +201,13 @@ test('one caller keeps at most a thousand views, and those that it watches are a
   await node.ask(maps, app);
   const leave = new AbortController();
   const watch = node.ask(`${maps}?watch=true`, { ...app, signal: leave.signal }).catch(() => {});
-  for (let i = 0; i < 1020; i++) await node.ask(`/version?nonce=${i}`, app);
+  for (let i = 0; i < 1020; i++) await node.ask(`/version?pretty=${i}`, app);
   expect((await node.offline(maps, app)).status).toBe(200);
   leave.abort();
   await watch;
   expect(node.cache.report().views).toBe(1001);
-  expect((await node.offline('/version?nonce=0', app)).status).toBe(503);
-  expect((await node.offline('/version?nonce=1019', app)).status).toBe(200);
+  expect((await node.offline('/version?pretty=0', app)).status).toBe(503);
+  expect((await node.offline('/version?pretty=1019', app)).status).toBe(200);
   expect((await node.offline(node.ownPods)).status).toBe(200);
 });
 
