@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
 import { parseAccept } from '../wire/encoding.ts';
 import type { ListBody } from '../wire/list.ts';
+import { malformed } from '../wire/malformed.ts';
 import { listFor } from '../wire/relist.ts';
 import { bookmark, type WatchBody, WatchEvent } from '../wire/watch.ts';
 
@@ -52,5 +53,6 @@ async function* asEvents(list: ListBody): AsyncGenerator<WatchEvent[]> {
     },
   });
   for await (const _ of observed) yield events.splice(0);
+  if (events.at(-1)?.type !== 'BOOKMARK') throw malformed('it is not a list');
   yield events;
 }

@@ -13,7 +13,7 @@ import { UnreachableError } from '../kube/status.ts';
 import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import { frameWatch } from '../wire/framing.ts';
 import { aheadOfServer, latestVersion } from '../wire/relist.ts';
-import { expiredEvent, readStatus, WatchBody, type WatchEvent, watchResponse } from '../wire/watch.ts';
+import { expiredEvent, readStatus, UnreadableEvent, WatchBody, type WatchEvent, watchResponse } from '../wire/watch.ts';
 import { initialEventsAgain, unlessRefused } from './initial-events.ts';
 import { Lifetime } from './lifetime.ts';
 import { Progress } from './progress.ts';
@@ -89,20 +89,25 @@ class Watch {
       for (let body: WatchBody | undefined = first; body?.encoding === this.#encoding; ) {
         const openedAt = performance.now();
         let lost = false;
+        // From bytes that are no events there is no position to resume at.
+        let unreadable = false;
         try {
           for await (const batch of body.events) {
             const failed = batch.findIndex(({ type }) => type === 'ERROR');
             const events = this.#progress.pass(failed < 0 ? batch : batch.slice(0, failed));
             if (events.length > 0) yield events;
             const error = batch[failed];
+            unreadable = error instanceof UnreadableEvent;
             if (!error) this.#refusals = 0;
+            else if (unreadable) yield [error];
             else if (this.#hidesErrors && this.#mayRetry(readStatus(error.object).code)) break;
             else return yield [error];
           }
         } catch (error) {
-          if (!(error instanceof UnreachableError)) throw error;
+          if (unreadable || !(error instanceof UnreachableError)) throw error;
           lost = true;
         }
+        if (unreadable) return;
         // A server that is shutting down ends its watches as cleanly as one whose time is up.
         const lostAt = performance.now();
         const due = Number.isFinite(life.remaining) ? life.remaining < 1000 : lostAt - openedAt >= SERVER_TIMEOUT_MS;
