@@ -1,12 +1,14 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { Credential } from '../kube/credentials.ts';
 import type { Dialer } from './dialer.ts';
 import { Exchange, isLongRunning, type Outgoing } from './exchange.ts';
 import { Prober, TICK_MS } from './prober.ts';
 import { Route } from './route.ts';
+import { findUnacknowledged } from './unacknowledged.ts';
 
 /** Above the round trip of a slow link. With a probe's patience it stays under 5 s. */
 const SUSPECT_MS = 1400;
-/** A read that gets nothing on an old connection, from a server that answers others, tries a new one. */
+/** A read that an old connection has not got to the server in this time tries a new one. */
 const STALE_MS = 6000;
 /** kube-apiserver ends a request after 60 s. */
 const STALLED_MS = 75_000;
@@ -15,6 +17,8 @@ const STALLED_MS = 75_000;
 export class ApiServer {
   readonly dialer: Dialer;
   readonly prober: Prober;
+  /** Why no new connection can be opened, while those that are open still work. */
+  dialProblem: string | undefined;
   readonly #owed = new Set<Exchange>();
   readonly #bare: Route;
   #node: Route;
@@ -28,8 +32,8 @@ export class ApiServer {
 
   constructor(dialer: Dialer) {
     this.dialer = dialer;
-    this.#bare = new Route(dialer, {});
-    this.#node = new Route(dialer, {});
+    this.#bare = this.#newRoute({});
+    this.#node = this.#newRoute({});
     this.#routes = [this.#bare, this.#node];
     this.prober = new Prober(dialer, () => this.#node.identity);
   }
@@ -43,12 +47,12 @@ export class ApiServer {
   send(outgoing: Outgoing, credential: Credential | undefined): Exchange {
     if (credential && credential.cert !== this.#node.identity.credential.cert) {
       this.#node.renew();
-      this.#node = new Route(this.dialer, credential);
+      this.#node = this.#newRoute(credential);
       this.#routes = [...this.#routes.filter((old) => old === this.#bare || old.hasWatches), this.#node];
     }
     const exchange = new Exchange(outgoing, this.#owed);
     this.#unanswered = true;
-    this.#routeOf(credential).send(exchange);
+    this.#routeOf(credential).send(exchange, this.dialProblem !== undefined || outgoing.after?.sent === false);
     return exchange;
   }
 
@@ -59,25 +63,51 @@ export class ApiServer {
     this.#received = received;
     this.#unanswered &&= up && this.#quiet > 0;
     let suspect = this.#unanswered && this.#quiet >= SUSPECT_MS;
+    let overdue = false;
     for (const exchange of this.#owed) {
       exchange.silence = exchange.paused ? 0 : exchange.silence + TICK_MS;
       if (exchange.silence < SUSPECT_MS) continue;
       // The longer a slow request has run on a server that answers probes, the rarer they get.
       suspect ||= this.#quiet >= Math.max(SUSPECT_MS, exchange.silence / 3);
       if (exchange.silence === SUSPECT_MS) for (const route of this.#routes) route.verify();
+      overdue ||= exchange.silence === STALE_MS && mayBeStale(exchange);
       if (!up || exchange.silence >= patienceFor(exchange)) exchange.fail(new Error('no answer'));
     }
+    if (overdue) void this.#failUnacknowledged();
     if (!this.awaited) this.#quiet = 0;
     return suspect;
   }
 
   /** Where one idle connection has died unnoticed, so have the others. */
   renew(credential: Credential | undefined): void {
-    this.#routeOf(credential).renew();
+    if (this.dialProblem === undefined) this.#routeOf(credential).renew();
+  }
+
+  /** Whether the server can be heard within `patience`, and be sent requests, over connections that are open now. */
+  async answersOnOpenConnections(patience: number): Promise<boolean> {
+    const routes = [this.#bare, this.#node];
+    const isOpen = (): boolean => routes.some((route) => route.isOpen);
+    if (!isOpen()) return false;
+    const before = [...this.dialer.heard()];
+    for (const route of routes) route.solicit(AbortSignal.timeout(patience));
+    for (let waited = 0; waited < patience && before.some(([socket]) => !socket.destroyed); waited += TICK_MS) {
+      await sleep(TICK_MS, undefined, { ref: false });
+      // A server that is shutting down is heard too, but takes no more requests.
+      if (isOpen() && before.some(([socket, bytes]) => !socket.destroyed && socket.bytesRead > bytes)) return true;
+    }
+    return false;
+  }
+
+  /** Only the open connections work. The requests that wait for a new one fail, to be sent again on those. */
+  keepToOpenConnections(reason: Error): void {
+    const known = this.dialProblem !== undefined;
+    this.dialProblem = reason.message;
+    if (!known) for (const exchange of this.#owed) if (!exchange.sent) exchange.fail(reason);
   }
 
   /** The server is down. Only answers that are still arriving, logs and tunnels go on: TCP may carry them through. */
   abandon(reason: Error): void {
+    this.dialProblem = undefined;
     for (const exchange of this.#owed) if (!exchange.sent || exchange.silence >= SUSPECT_MS) exchange.fail(reason);
     for (const route of this.#routes) route.abandon(reason);
   }
@@ -89,12 +119,32 @@ export class ApiServer {
     this.dialer.close(reason);
   }
 
+  #newRoute(credential: Credential): Route {
+    // HTTP/1.1 has no PING, but what has silenced one connection has most likely silenced the others.
+    return new Route(this.dialer, credential, () => this.#failStale(({ silence }) => silence >= SUSPECT_MS));
+  }
+
+  async #failUnacknowledged(): Promise<void> {
+    const isUnacknowledged = await findUnacknowledged();
+    this.#failStale(({ silence, socket }) => silence >= STALE_MS && socket !== undefined && isUnacknowledged(socket));
+  }
+
+  #failStale(isDead: (exchange: Exchange) => boolean): void {
+    for (const exchange of this.#owed) {
+      if (mayBeStale(exchange) && isDead(exchange)) exchange.fail(new Error('the connection is silent'));
+    }
+  }
+
   #routeOf(credential: Credential | undefined): Route {
     return credential ? this.#node : this.#bare;
   }
 }
 
-function patienceFor({ outgoing, reused, status }: Exchange): number {
-  if (outgoing.upgrade || (isLongRunning(outgoing.request) && outgoing.request.verb !== 'watch')) return Infinity;
-  return reused && status === 0 && outgoing.impatient ? STALE_MS : STALLED_MS;
+/** A read that has had no answer on an old connection, and would be sent again if it failed. */
+function mayBeStale({ outgoing, reused, status }: Exchange): boolean {
+  return reused && status === 0 && outgoing.impatient === true;
+}
+
+function patienceFor({ outgoing: { upgrade, request } }: Exchange): number {
+  return upgrade || (isLongRunning(request) && request.verb !== 'watch') ? Infinity : STALLED_MS;
 }

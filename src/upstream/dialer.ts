@@ -39,6 +39,8 @@ export class Dialer {
   readonly #resolve: (host: string) => Promise<LookupAddress[]>;
   /** Each with the bytes that its proxy has sent, which say nothing about the server. */
   readonly #sockets = new Map<Socket, number>();
+  /** Those on which the server has proved who it is. */
+  readonly #verified = new WeakSet<Socket>();
   readonly #past = { received: 0, sent: 0 };
   #resolving: Promise<LookupAddress[]> | undefined;
 
@@ -62,6 +64,12 @@ export class Dialer {
       sent += socket.bytesWritten;
     }
     return { received, sent };
+  }
+
+  /** The bytes received on each open connection on which the server has proved who it is. */
+  heard(): Map<Socket, number> {
+    const verified = [...this.#sockets.keys()].filter((socket) => this.#verified.has(socket));
+    return new Map(verified.map((socket) => [socket, socket.bytesRead]));
   }
 
   /** `onStep` hears of each round trip before TLS. The signal ends the attempt, not the connection. */
@@ -89,6 +97,7 @@ export class Dialer {
         trust.session = session;
       });
       await opening(socket, signal, once(socket, 'secureConnect'));
+      this.#verified.add(carrier);
       return socket;
     } catch (error) {
       trust.session = undefined;

@@ -1,6 +1,7 @@
+import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { ApiRequest, ApiResponse, Headers } from '../kube/handler.ts';
-import { StatusError, UnreachableError } from '../kube/status.ts';
+import { ConnectionError, StatusError } from '../kube/status.ts';
 
 /** An answer up to this size is handed on whole. Past it, this much may wait for a slow reader. */
 const HELD_BYTES = 64 << 10;
@@ -16,6 +17,12 @@ export interface Outgoing {
   readonly upgrade?: string;
   /** It will be sent again if this attempt is given up. */
   readonly impatient?: boolean;
+  /** The server has accepted its credentials before, and so will not close a shared connection because of them. */
+  readonly accepted?: boolean;
+  /** The attempt before this one, which failed. */
+  readonly after?: Exchange;
+  /** Throws what the reader of a body is to get where the connection fails under it. */
+  readonly explain?: (error: ConnectionError) => Promise<never>;
   /** Sums the bytes of the answer's body. */
   readonly received: { value: number };
 }
@@ -48,6 +55,10 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
   sent = false;
   /** Its connection was open before, and may have died unnoticed. */
   reused = false;
+  /** Its HTTP/2 stream was reset or refused, on a connection that had not failed. */
+  reset = false;
+  /** The connection, if it has one to itself. */
+  socket: Socket | undefined;
   /** Milliseconds for which it has waited for the server's next bytes. */
   silence = 0;
   status = 0;
@@ -57,7 +68,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
 
   readonly #owed: Set<Exchange>;
   #settle: { resolve(answer: Answer): void; reject(error: Error): void } | undefined;
-  #reader: { resolve(result: IteratorResult<Buffer>): void; reject(error: Error): void } | undefined;
+  #reader: ((result: IteratorResult<Buffer> | Promise<never>) => void) | undefined;
   #flow: Flow | undefined;
   #headers: Headers = {};
   #chunks: Buffer[] = [];
@@ -88,11 +99,11 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     if (this.over) return;
     const { signal } = this.outgoing.request;
     const plain = signal.aborted || error instanceof StatusError;
-    this.#error = plain ? error : new UnreachableError(error.message, { cause: error, sent: this.sent });
+    this.#error = plain ? error : new ConnectionError(error.message, { cause: error, sent: this.sent });
     this.#end(false);
     this.#flow?.abort(this.#error);
     this.#settle?.reject(this.#error);
-    this.#reader?.reject(this.#error);
+    this.#reader?.(this.#failure());
   }
 
   onRequestStart(flow: Flow): void {
@@ -125,7 +136,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     this.#chunks.push(chunk);
     this.#size += chunk.length;
     if (this.#reader) {
-      this.#reader.resolve({ done: false, value: this.#chunks.pop() as Buffer });
+      this.#reader({ done: false, value: this.#chunks.pop() as Buffer });
       this.#reader = undefined;
       this.#size = 0;
     } else if (this.paused) {
@@ -138,7 +149,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     if (this.over) return;
     this.#end(true);
     if (this.#settle) this.#handOn(this.#take());
-    this.#reader?.resolve({ done: true, value: undefined });
+    this.#reader?.({ done: true, value: undefined });
   }
 
   onResponseError(_flow: Flow, error: Error & { code?: string }): void {
@@ -157,16 +168,21 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
       if (paused && !this.over) this.#flow?.resume();
       return Promise.resolve({ done: false, value });
     }
-    if (this.#error) return Promise.reject(this.#error);
+    if (this.#error) return this.#failure();
     if (this.over) return Promise.resolve({ done: true, value: undefined });
-    return new Promise((resolve, reject) => {
-      this.#reader = { resolve, reject };
+    return new Promise((resolve) => {
+      this.#reader = resolve;
     });
   }
 
   async return(): Promise<IteratorResult<Buffer>> {
     if (!this.over) this.fail(new Error('the answer is no longer read'));
     return { done: true, value: undefined };
+  }
+
+  #failure(): Promise<never> {
+    const error = this.#error;
+    return (error instanceof ConnectionError && this.outgoing.explain?.(error)) || Promise.reject(error);
   }
 
   #take(): Buffer {

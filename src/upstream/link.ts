@@ -4,7 +4,7 @@ import { UnreachableError } from '../kube/status.ts';
 import type { Log } from '../telemetry.ts';
 import type { ApiServer } from './api-server.ts';
 import type { LinkOptions } from './link-options.ts';
-import { TICK_MS } from './prober.ts';
+import { DialError, TICK_MS } from './prober.ts';
 
 const FIRST_PROBE_MS = 100;
 /** While another server carries the traffic, a dead one can wait. */
@@ -18,6 +18,8 @@ interface Health {
   /** Why it is down. */
   problem?: string;
   checking?: Promise<boolean>;
+  /** The next check, while only its open connections work. */
+  recheck?: NodeJS.Timeout;
   /** Cuts short the wait for its next probe. */
   wake?: () => void;
 }
@@ -65,7 +67,7 @@ export class ServerLink implements Link {
     for (let step = 0; step < this.health.length; step++) {
       const at = (first + step) % this.health.length;
       const { server, problem } = this.health[at] as Health;
-      if (problem !== undefined) continue;
+      if (problem !== undefined || (server.dialProblem !== undefined && this.#hasBetterThan(server, failed))) continue;
       if (rotates) this.#turn = at + 1;
       else if (lbMode !== 'priority') this.#home = at;
       this.#ticker ??= setInterval(() => this.#tick(), TICK_MS).unref();
@@ -92,6 +94,13 @@ export class ServerLink implements Link {
     return health.checking;
   }
 
+  /** Whether a request's failure at this server is part of an outage. Only probes decide, which no caller can shape. */
+  async isOutage(server: ApiServer): Promise<boolean> {
+    if (await this.check(server)) return false;
+    await Promise.all(this.health.map((other) => this.check(other.server)));
+    return this.health.every(({ problem }) => problem !== undefined);
+  }
+
   close(): void {
     this.#closed = true;
     clearInterval(this.#ticker);
@@ -100,6 +109,13 @@ export class ServerLink implements Link {
       health.wake?.();
       health.server.close();
     }
+  }
+
+  /** Whether some server other than these is up and takes new connections. */
+  #hasBetterThan(...servers: (ApiServer | undefined)[]): boolean {
+    return this.health.some(
+      ({ server, problem }) => !servers.includes(server) && problem === undefined && server.dialProblem === undefined,
+    );
   }
 
   #tick(): void {
@@ -117,11 +133,40 @@ export class ServerLink implements Link {
     return server.prober.probe(patience, patience * connectShare);
   }
 
+  /** Probes. Where the probe gets no connection, `alive` says that the server answers on those that are open. */
+  async #examine(health: Health, connectShare: number): Promise<{ result: number | Error; alive: boolean }> {
+    const patience = this.#options.heartbeatTimeoutSeconds * 1000;
+    let asking: Promise<boolean> | undefined;
+    const askOpen = (): Promise<boolean> => (asking ??= health.server.answersOnOpenConnections((patience * 2) / 3));
+    // They are asked while a slow probe still runs, so that a silent link is known no later for it.
+    const timer = setTimeout(askOpen, patience / 3).unref();
+    const result = await this.#probe(health, connectShare);
+    clearTimeout(timer);
+    return { result, alive: result instanceof DialError && (isOwnShortage(result) || (await askOpen())) };
+  }
+
+  #setDialProblem(health: Health, reason: Error | undefined): void {
+    const { server } = health;
+    const fields = { server: server.dialer.url.host, reason: reason?.message };
+    clearTimeout(health.recheck);
+    if (!reason) {
+      if (server.dialProblem !== undefined) this.#log.info(fields, 'new connections work again');
+      server.dialProblem = undefined;
+      return;
+    }
+    if (server.dialProblem === undefined) this.#log.warn(fields, 'new connections fail; using those that are open');
+    server.keepToOpenConnections(reason);
+    health.recheck = setTimeout(() => this.check(server), this.#options.heartbeatIntervalSeconds * 1000).unref();
+  }
+
   async #confirm(health: Health, connectShare: number): Promise<boolean> {
     for (let failures = 1; ; failures++) {
-      const result = await this.#probe(health, connectShare);
+      const { result, alive } = await this.#examine(health, connectShare);
       if (this.#closed) return false;
-      if (typeof result === 'number') return true;
+      if (typeof result === 'number' || alive) {
+        this.#setDialProblem(health, typeof result === 'number' ? undefined : result);
+        return true;
+      }
       if (failures < this.#options.heartbeatFailedRetry) continue;
       this.#set(health, result.message);
       health.server.abandon(result);
@@ -182,4 +227,9 @@ export class ServerLink implements Link {
     }
     for (const listener of [...this.#listeners]) listener(online);
   }
+}
+
+/** The hub has run out of file descriptors, which its callers can bring about. */
+function isOwnShortage({ cause }: DialError): boolean {
+  return ['EMFILE', 'ENFILE'].includes((cause as NodeJS.ErrnoException).code ?? '');
 }

@@ -32,6 +32,10 @@ export class Pool {
     this.#dial = dial;
   }
 
+  get hasRoom(): boolean {
+    return this.#idle.length > 0;
+  }
+
   send(exchange: Exchange): void {
     const connection = this.#idle.pop();
     if (connection) {
@@ -44,9 +48,13 @@ export class Pool {
     this.#grow();
   }
 
+  dropIdle(): void {
+    for (const { socket } of this.#idle.splice(0)) socket.destroy();
+  }
+
   /** Gives up the connections that carry nothing, open or still opening. */
   drop(): void {
-    for (const { socket } of this.#idle.splice(0)) socket.destroy();
+    this.dropIdle();
     for (const dial of this.#dials) dial.abort();
     this.#dials = new Set();
     this.#grow();
@@ -79,6 +87,7 @@ export class Pool {
   #dispatch(connection: Connection, exchange: Exchange): void {
     const { request, path, headers, upgrade } = exchange.outgoing;
     connection.spare = false;
+    exchange.socket = connection.socket;
     if (connection.socket.timeout) connection.socket.setTimeout(0);
     exchange.onOver = (clean): void => {
       // undici is inside its parser here, and takes the next request only once it has left.

@@ -16,6 +16,17 @@ export function isGatewayError({ status, headers }: ApiResponse): boolean {
   return status >= 502 && headers['audit-id'] === undefined;
 }
 
+/** A probe failed for want of a new connection, which says nothing about those that are open. */
+export class DialError extends Error {}
+
+export function probeExchange({ prefix }: Dialer, signal: AbortSignal): Exchange {
+  const request = ownRequest('GET', '/readyz', { signal });
+  return new Exchange(
+    { request, path: prefix + request.url, headers: request.headers, received: { value: 0 } },
+    new Set(),
+  );
+}
+
 /** Asks one server whether it is ready, one probe at a time. */
 export class Prober {
   readonly #dialer: Dialer;
@@ -37,9 +48,7 @@ export class Prober {
   /** The status that the server answers with, or why it does not: an error, or `patience` without a byte from it. */
   async probe(patience: number, untilConnected = patience): Promise<number | Error> {
     clearTimeout(this.#idle);
-    const request = ownRequest('GET', '/readyz', { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    const path = this.#dialer.prefix + request.url;
-    const exchange = new Exchange({ request, path, headers: request.headers, received: { value: 0 } }, new Set());
+    const exchange = probeExchange(this.#dialer, AbortSignal.timeout(TIMEOUT_MS));
     let heard = this.#dialer.bytes().received;
     this.#silence = 0;
     const timer = setInterval(() => {
@@ -59,9 +68,9 @@ export class Prober {
     } catch (error) {
       this.#pool.drop();
       // An old connection's end says nothing about the server.
-      return exchange.reused && this.#silence < patience
-        ? this.probe(patience)
-        : (((error as Error).cause ?? error) as Error);
+      if (exchange.reused && this.#silence < patience) return this.probe(patience);
+      const cause = ((error as Error).cause ?? error) as Error;
+      return exchange.sent ? cause : new DialError(cause.message, { cause });
     } finally {
       clearInterval(timer);
     }

@@ -9,7 +9,7 @@ import {
   type Stage,
 } from '../kube/handler.ts';
 import { withQuery } from '../kube/request.ts';
-import { UnreachableError } from '../kube/status.ts';
+import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import { frameWatch } from '../wire/framing.ts';
 import { aheadOfServer, latestVersion } from '../wire/relist.ts';
@@ -21,8 +21,11 @@ import { Versions } from './versions.ts';
 
 const FIRST_RETRY_MS = 100;
 const LONGEST_RETRY_MS = 3000;
-/** A server that has just started turns watches away until its cache is filled. After this many, the client hears it. */
-const MAX_REFUSALS = 10;
+/**
+ * A server that has just started turns watches away until its cache is filled, and a connection can break. After this
+ * many attempts in a row that bring nothing while the link is up, the client hears of it.
+ */
+const MAX_FAILURES = 10;
 /** The server ends a watch at its timeout; the hub does only where that end fails to arrive. */
 const TIMEOUT_GRACE_MS = 2000;
 /** Without `timeoutSeconds`, the server by default ends a watch after 30 to 60 minutes. */
@@ -51,7 +54,7 @@ class Watch {
   #encoding: Encoding;
   /** The longest that the next attempt waits. */
   #backOff = 0;
-  #refusals = 0;
+  #failures = 0;
   #cut = false;
 
   constructor(request: ApiRequest, next: Handler, link: Link, versions: Versions) {
@@ -89,29 +92,35 @@ class Watch {
       for (let body: WatchBody | undefined = first; body?.encoding === this.#encoding; ) {
         const openedAt = performance.now();
         let lost = false;
+        let refused = false;
         // From bytes that are no events there is no position to resume at.
         let unreadable = false;
         try {
           for await (const batch of body.events) {
             const failed = batch.findIndex(({ type }) => type === 'ERROR');
+            const { version } = this.#progress;
             const events = this.#progress.pass(failed < 0 ? batch : batch.slice(0, failed));
             if (events.length > 0) yield events;
             const error = batch[failed];
             unreadable = error instanceof UnreadableEvent;
-            if (!error) this.#refusals = 0;
-            else if (unreadable) yield [error];
-            else if (this.#hidesErrors && this.#mayRetry(readStatus(error.object).code)) break;
-            else return yield [error];
+            if (events.length > 0 || version !== this.#progress.version) this.#failures = 0;
+            if (!error) continue;
+            if (unreadable) yield [error];
+            else {
+              refused = this.#hidesErrors && this.#mayRetry(readStatus(error.object).code);
+              if (refused) break;
+              return yield [error];
+            }
           }
         } catch (error) {
-          if (unreadable || !(error instanceof UnreachableError)) throw error;
+          if (unreadable || !this.#mayOutlast(error)) throw error;
           lost = true;
         }
         if (unreadable) return;
         // A server that is shutting down ends its watches as cleanly as one whose time is up.
         const lostAt = performance.now();
         const due = Number.isFinite(life.remaining) ? life.remaining < 1000 : lostAt - openedAt >= SERVER_TIMEOUT_MS;
-        if (due && !lost) return;
+        if (!lost && (due || (!refused && this.#failures++ >= MAX_FAILURES))) return;
         if (lostAt - openedAt > LONGEST_RETRY_MS) this.#backOff = 0;
         this.#cut = true;
         this.#slowDown();
@@ -144,6 +153,7 @@ class Watch {
       if (!this.#link.online) {
         await this.#life.until((done) => this.#link.onChange(done));
         this.#backOff = RETURN_SPREAD_MS;
+        this.#failures = 0;
       }
       await this.#life.until((done) => {
         const timer = setTimeout(done, Math.random() * this.#backOff);
@@ -154,7 +164,7 @@ class Watch {
         if (!this.#mayRetry(response.status)) return response;
         await readBody(response.body, 1 << 20);
       } catch (error) {
-        if (!(error instanceof UnreachableError)) throw error;
+        if (!this.#mayOutlast(error)) throw error;
       }
     }
   }
@@ -164,7 +174,12 @@ class Watch {
   }
 
   #mayRetry(code: number): boolean {
-    return (code === 429 || code >= 500) && this.#refusals++ < MAX_REFUSALS;
+    return (code === 429 || code >= 500) && this.#failures++ < MAX_FAILURES;
+  }
+
+  /** An outage is waited out however long it lasts. A connection that fails may be this very watch's doing. */
+  #mayOutlast(error: unknown): boolean {
+    return error instanceof UnreachableError || (error instanceof ConnectionError && this.#mayRetry(error.status.code));
   }
 
   /** Opens the watch as the client asked for it. */

@@ -1,24 +1,37 @@
 import type { Socket } from 'node:net';
+import { LRUCache } from 'lru-cache';
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
 import { type ApiRequest, type Headers, header } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
-import { StatusError, UnreachableError } from '../kube/status.ts';
+import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
 import { inflateResponse } from '../wire/framing.ts';
 import type { ApiServer } from './api-server.ts';
-import { type Answer, isLongRunning } from './exchange.ts';
+import { type Answer, type Exchange, isLongRunning } from './exchange.ts';
 import type { ServerLink } from './link.ts';
 import { isGatewayError } from './prober.ts';
 
 /** A client that leaves after this much silence has timed out, rather than changed its mind. */
 const IMPATIENT_MS = 2000;
+/** The server answers 401 to a bad token of this form. It takes any other `Authorization` for anonymous. */
+const BEARER = /^bearer \S+$/i;
+const ACCEPTED_TOKENS = {
+  max: 512,
+  maxSize: 1 << 20,
+  sizeCalculation: (_: true, token: string): number => token.length,
+};
 
-/** Gets each request to a server that is up, with its caller's credentials. */
+/**
+ * Gets each request to a server that is up, with its caller's credentials. A failure, before the answer or during its
+ * body, is an `UnreachableError` only if probes find the link down.
+ */
 export class Sender {
   /** The bytes of answers' bodies, as they crossed the uplink. */
   readonly received = new Tally('agent', 'resource');
   readonly #link: ServerLink;
   readonly #credentials: CredentialSource;
+  /** The `Authorization` headers that the server has lately accepted. */
+  readonly #accepted = new LRUCache<string, true>(ACCEPTED_TOKENS);
 
   constructor(link: ServerLink, credentials: CredentialSource) {
     this.#link = link;
@@ -33,6 +46,7 @@ export class Sender {
     const inflate = plainRead && !acceptsGzip(request) && request.headers.range === undefined;
     const received = this.received.series(request.agent, target ? qualifiedName(target) : '');
     let failed: ApiServer | undefined;
+    let after: Exchange | undefined;
     let rejected: { credential: Credential; answer: Answer } | undefined;
 
     for (let retries = link.health.length; ; retries--) {
@@ -51,8 +65,11 @@ export class Sender {
       if (inflate) headers['accept-encoding'] = 'gzip';
       if (headers.expect) headers.expect = undefined;
       const impatient = failed === undefined && plainRead && isRead(request, upgrade);
+      const accepted = caller.kind === 'token' ? this.#accepted.get(caller.authorization) : caller.kind === 'node';
+      const path = server.dialer.prefix + request.url;
+      const explain = (error: ConnectionError): Promise<never> => this.#explain(server, error);
       const exchange = server.send(
-        { request, path: server.dialer.prefix + request.url, headers, upgrade, impatient, received },
+        { request, path, headers, upgrade, impatient, accepted, after, explain, received },
         credential,
       );
 
@@ -60,26 +77,33 @@ export class Sender {
       try {
         answer = await exchange.answer;
       } catch (error) {
+        const broken = !signal.aborted && error instanceof ConnectionError;
         // A client that gave up on an old connection's silence must not get the next one like it.
-        const stale = exchange.reused && exchange.status === 0 && (!signal.aborted || exchange.silence > IMPATIENT_MS);
-        if (stale) server.renew(credential);
-        if (signal.aborted || !(error instanceof UnreachableError)) throw error;
-        const again = retries > 0 && (!exchange.sent || isRead(request, upgrade));
-        if (!again || !exchange.reused) await this.#check(server, again);
-        if (!again) throw error;
+        const dead = broken ? !exchange.reset : exchange.silence > IMPATIENT_MS;
+        if (dead && exchange.reused && exchange.status === 0) server.renew(credential);
+        if (!broken) throw error;
+        if (retries <= 0 || (exchange.sent && !isRead(request, upgrade))) return this.#explain(server, error);
+        if (!exchange.reused) await this.#checkBeforeRetry(server);
         failed = server;
+        after = exchange;
         continue;
       }
 
+      if (caller.kind === 'token') this.#noteToken(caller.authorization, answer.status);
       if (isGatewayError(answer) && Buffer.isBuffer(answer.body)) {
-        const again = retries > 0 && isRead(request, upgrade);
-        const up = await this.#check(server, again);
-        failed = server;
-        if (again) continue;
-        if (!up) throw new UnreachableError(`a gateway in front of it answers ${answer.status}`, { sent: true });
+        if (retries > 0 && isRead(request, upgrade)) {
+          await this.#checkBeforeRetry(server);
+          failed = server;
+          continue;
+        }
+        if (await link.isOutage(server)) {
+          throw new UnreachableError(`a gateway in front of it answers ${answer.status}`, { sent: true });
+        }
       } else if (answer.status === 401 && credential && !rejected) {
         // The server did nothing, so even a write may go again if there are newer credentials.
-        this.#credentials.rejected(credential, Date.parse(header(answer.headers, 'date')));
+        // What is behind `proxy` has a clock of its own.
+        const date = target?.subresource === 'proxy' ? '' : header(answer.headers, 'date');
+        this.#credentials.rejected(credential, Date.parse(date));
         rejected = { credential, answer };
         if (request.body === undefined || Buffer.isBuffer(request.body)) continue;
         await this.#credentials.current();
@@ -99,18 +123,29 @@ export class Sender {
         return await server.dialer.dialRaw(signal);
       } catch (error) {
         signal.throwIfAborted();
-        await this.#check(server, others > 0);
-        if (others === 0)
-          throw link.online ? new StatusError(502, 'BadGateway', (error as Error).message) : link.offline;
+        if (others > 0) void link.check(server);
+        else await this.#explain(server, new ConnectionError((error as Error).message, { sent: false }));
       }
     }
   }
 
   /** Has the server probed. A request that can move on to another server does not wait for the verdict. */
-  async #check(server: ApiServer, movesOn: boolean): Promise<boolean> {
+  async #checkBeforeRetry(server: ApiServer): Promise<void> {
     const verdict = this.#link.check(server);
-    const others = this.#link.health.some((other) => other.server !== server && other.problem === undefined);
-    return movesOn && others ? false : verdict;
+    if (!this.#link.health.some((other) => other.server !== server && other.problem === undefined)) await verdict;
+  }
+
+  /** Throws an `UnreachableError` where the failure is part of an outage, and otherwise the failure itself. */
+  async #explain(server: ApiServer, error: ConnectionError): Promise<never> {
+    if (!(await this.#link.isOutage(server))) throw error;
+    throw new UnreachableError(this.#link.offline.why, { cause: error, sent: error.sent });
+  }
+
+  #noteToken(authorization: string, status: number): void {
+    if (status === 401) this.#accepted.delete(authorization);
+    else if (status < 300 && !this.#accepted.has(authorization) && BEARER.test(authorization)) {
+      this.#accepted.set(authorization, true);
+    }
   }
 }
 

@@ -1,7 +1,6 @@
 import { once } from 'node:events';
 import { type ClientHttp2Session, connect, constants } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
-import { StatusError } from '../kube/status.ts';
 import type { Exchange, Flow } from './exchange.ts';
 
 /** What one stalled watch can make the hub hold, and what one busy watch can have under way. */
@@ -10,22 +9,36 @@ const SESSION_WINDOW = 8 << 20;
 /** The server sends each watch a bookmark a minute, so a session is asked only once those are overdue. */
 const OVERDUE_MS = 70_000;
 const PING_PATIENCE_MS = 10_000;
+/** Each admission warning is a header. */
+const MAX_HEADERS = 1024;
+
+export interface SessionsOptions {
+  readonly origin: string;
+  dial(signal: AbortSignal): Promise<TLSSocket>;
+  /** Takes the requests that HTTP/2 cannot carry. */
+  overHttp1(exchange: Exchange): void;
+  /** A connection has left a PING unanswered. */
+  onSilent(): void;
+}
 
 /** One HTTP/2 connection. */
 class Session {
   readonly #session: ClientHttp2Session;
   readonly #socket: TLSSocket;
+  readonly #onSilent: () => void;
   readonly #timer = setInterval(() => this.#inspect(), PING_PATIENCE_MS / 2).unref();
   #streams = 0;
   #bytesRead = 0;
   #quiet = 0;
   #pingedAt: number | undefined;
 
-  constructor(origin: string, socket: TLSSocket, onClose: () => void) {
+  constructor({ origin, onSilent }: SessionsOptions, socket: TLSSocket, onClose: () => void) {
     const settings = { enablePush: false, initialWindowSize: STREAM_WINDOW };
     this.#socket = socket;
-    this.#session = connect(origin, { createConnection: () => socket, settings })
+    this.#onSilent = onSilent;
+    this.#session = connect(origin, { createConnection: () => socket, settings, maxHeaderListPairs: MAX_HEADERS })
       .on('error', () => socket.destroy())
+      .on('goaway', () => queueMicrotask(() => this.#closeIfSpent()))
       .on('close', () => {
         clearInterval(this.#timer);
         onClose();
@@ -39,9 +52,12 @@ class Session {
     this.#session.setLocalWindowSize(SESSION_WINDOW);
   }
 
+  get isOpen(): boolean {
+    return !this.#session.closed && !this.#session.destroyed;
+  }
+
   get hasRoom(): boolean {
-    const { closed, destroyed, remoteSettings } = this.#session;
-    return !closed && !destroyed && this.#streams < (remoteSettings.maxConcurrentStreams ?? 100);
+    return this.isOpen && this.#streams < (this.#session.remoteSettings.maxConcurrentStreams ?? 100);
   }
 
   send(exchange: Exchange): void {
@@ -60,19 +76,25 @@ class Session {
     stream
       .on('response', ({ ':status': status = 0, ...rest }) => exchange.onResponseStart(flow, status, rest))
       .on('data', (chunk: Buffer) => exchange.onResponseData(flow, chunk))
-      .on('error', (error) => exchange.fail(error))
+      .on('error', (error: NodeJS.ErrnoException) => {
+        exchange.reset = error.code === 'ERR_HTTP2_STREAM_ERROR';
+        // The server promises that it has done nothing with a stream that it refuses, as it does after a GOAWAY.
+        if (stream.rstCode === constants.NGHTTP2_REFUSED_STREAM) exchange.sent = false;
+        exchange.fail(error);
+      })
       .on('close', () => {
         this.#streams--;
         // A stream that was reset, or that lost its connection, emits `end` too.
         const whole = exchange.status > 0 && stream.readableEnded && stream.rstCode === constants.NGHTTP2_NO_ERROR;
         if (whole) exchange.onResponseEnd();
         else exchange.fail(new Error('the connection has closed'));
+        this.#closeIfSpent();
       });
   }
 
   /** Ends the session unless something arrives soon: a NAT may have forgotten it while new connections work. */
   verify(): void {
-    if (this.#pingedAt !== undefined || this.#session.destroyed || this.#session.closed) return;
+    if (this.#pingedAt !== undefined || !this.isOpen) return;
     this.#listen();
     this.#pingedAt = this.#quiet;
     this.#session.ping(() => {
@@ -91,6 +113,14 @@ class Session {
     this.#socket.destroy();
   }
 
+  /**
+   * After a GOAWAY and the last stream, `node:http2` stops reading and ignores a failed write. Were the connection
+   * reset just then, its socket would stay open for good.
+   */
+  #closeIfSpent(): void {
+    if (this.#streams === 0 && !this.isOpen) this.#socket.destroy();
+  }
+
   #listen(): void {
     if (this.#socket.bytesRead === this.#bytesRead) return;
     this.#bytesRead = this.#socket.bytesRead;
@@ -106,32 +136,33 @@ class Session {
     const worthAsking = this.#streams > 0 && !this.#session.closed;
     if (unanswered || (this.#quiet >= OVERDUE_MS && !worthAsking)) this.destroy(new Error('the connection is silent'));
     else if (this.#quiet >= OVERDUE_MS) this.verify();
+    if (unanswered) this.#onSilent();
   }
 }
 
 /** HTTP/2 connections of one identity to one server, for requests with a whole body or none. Each is filled before the next is opened. */
 export class Sessions {
-  readonly #origin: string;
-  readonly #dial: (signal: AbortSignal) => Promise<TLSSocket>;
-  readonly #overHttp1: (exchange: Exchange) => void;
+  readonly #options: SessionsOptions;
   readonly #sessions = new Set<Session>();
   #waiting: Exchange[] = [];
   #opening: AbortController | undefined;
   /** A load balancer in front of the server speaks only HTTP/1.1. */
   #declined = false;
 
-  constructor(
-    origin: string,
-    dial: (signal: AbortSignal) => Promise<TLSSocket>,
-    overHttp1: (exchange: Exchange) => void,
-  ) {
-    this.#origin = origin;
-    this.#dial = dial;
-    this.#overHttp1 = overHttp1;
+  constructor(options: SessionsOptions) {
+    this.#options = options;
   }
 
   get inUse(): boolean {
     return this.#sessions.size > 0 || this.#opening !== undefined;
+  }
+
+  get isOpen(): boolean {
+    return [...this.#sessions].some((session) => session.isOpen);
+  }
+
+  get hasRoom(): boolean {
+    return [...this.#sessions].some((session) => session.hasRoom);
   }
 
   send(exchange: Exchange, reused = true): void {
@@ -141,12 +172,13 @@ export class Sessions {
       try {
         session.send(exchange);
       } catch (error) {
-        const { name, message } = error as Error;
         // `node:http2` throws a TypeError for a header that it may not send.
-        exchange.fail(name === 'TypeError' ? new StatusError(400, 'BadRequest', message) : new Error(message));
+        exchange.reused = false;
+        if ((error as Error).name === 'TypeError') this.#options.overHttp1(exchange);
+        else exchange.fail(error as Error);
       }
     } else if (this.#declined) {
-      this.#overHttp1(exchange);
+      this.#options.overHttp1(exchange);
     } else {
       this.#waiting.push(exchange);
       if (!this.#opening) void this.#open();
@@ -168,11 +200,11 @@ export class Sessions {
     this.#opening = new AbortController();
     let socket: TLSSocket | undefined;
     try {
-      socket = await this.#dial(this.#opening.signal);
+      socket = await this.#options.dial(this.#opening.signal);
       this.#declined = socket.alpnProtocol !== 'h2';
       if (this.#declined) socket.destroy();
       else {
-        const session: Session = new Session(this.#origin, socket, () => this.#sessions.delete(session));
+        const session: Session = new Session(this.#options, socket, () => this.#sessions.delete(session));
         await session.open(this.#opening.signal);
         this.#sessions.add(session);
         if (!session.hasRoom) throw new Error('the server allows no streams');

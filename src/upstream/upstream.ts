@@ -69,10 +69,10 @@ export function createUpstream(options: UpstreamOptions): Upstream {
       online: link.online,
       since: link.since.toISOString(),
       outages: link.outages,
-      servers: link.health.map(({ server: { dialer }, problem }) => ({
+      servers: link.health.map(({ server: { dialer, dialProblem }, problem }) => ({
         url: dialer.url.origin,
         up: problem === undefined,
-        problem,
+        problem: problem ?? (dialProblem && `only open connections work: ${dialProblem}`),
         connections: dialer.connections,
       })),
       uplink: {

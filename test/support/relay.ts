@@ -40,8 +40,13 @@ export class Relay {
 
   /** Resets open connections and refuses new ones. */
   refuse() {
-    this.server.close();
+    this.refuseNew();
     this.dropConnections();
+  }
+
+  /** Refuses new connections, as a full NAT table does. Open ones work. */
+  refuseNew() {
+    this.server.close();
   }
 
   /** Resets open connections, and new ones as soon as they are accepted. */

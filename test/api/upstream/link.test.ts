@@ -161,11 +161,84 @@ test.concurrent('connections that a NAT has forgotten are replaced, and that is 
   expect(messages(hub)).toEqual([]);
 });
 
+test.concurrent('a slow read on an old connection is sent once', async () => {
+  let answer = () => {};
+  const server = await startImpostor((request, response) => {
+    if (request.url === '/slow') answer = () => response.end('at last');
+    else response.end();
+  });
+  const hub = connect([server.url]);
+  await hub.ask('/quick');
+  const asking = hub.ask('/slow');
+  // The fifth probe comes after ten seconds.
+  await eventually(() => hub.probes() >= 5);
+  answer();
+  expect((await asking).text).toBe('at last');
+  expect(server.requests.filter(({ url }) => url === '/slow')).toHaveLength(1);
+});
+
+test.concurrent('a read that its old connection never delivers tries a new one', async () => {
+  const server = await startImpostor(async (request, response) => response.end(`${(await text(request)).length}`));
+  const clients: Socket[] = [];
+  const nat = createTcpServer((client) => clients.push(client) && join(client, Number(new URL(server.url).port)));
+  const hub = connect([`https://127.0.0.1:${await listening(nat)}`]);
+  await hub.ask('/first');
+  // On loopback, only what overflows the receiver's buffers stays unacknowledged.
+  clients[0].unpipe().pause();
+  expect((await hub.ask('/second', { body: Buffer.alloc(16 << 20) })).json()).toBe(16 << 20);
+  expect(messages(hub)).toEqual([]);
+});
+
+test.concurrent.each(['refused', 'a name that does not resolve', 'a resolver that hangs'])(
+  'when only new connections fail (%s), the open ones carry watches, writes and reads',
+  async (how) => {
+    const namespace = await cluster.namespace();
+    const maps = `/api/v1/namespaces/${namespace}/configmaps`;
+    const relay = closeLater(await startRelay(cluster.url));
+    let lookUp = async () => loopback;
+    let mendResolver = () => {};
+    const hub = connect([`https://kubernetes:${relay.port}`], { resolve: () => lookUp() });
+    const create = async (name: string) => (await hub.ask(maps, { method: 'POST', json: configMap({ name }) })).status;
+    const { resourceVersion } = (await cluster.admin.get(maps)).metadata;
+    const watch = await hub.watch(`${maps}?resourceVersion=${resourceVersion}`);
+    await create('before');
+
+    if (how === 'refused') relay.refuseNew();
+    else if (how.includes('hangs')) lookUp = () => new Promise((answer) => (mendResolver = () => answer(loopback)));
+    else lookUp = () => Promise.reject(new Error('getaddrinfo EAI_AGAIN'));
+    expect((await hub.ask(maps)).json().items).toHaveLength(1);
+    expect(await create('during')).toBe(201);
+    await watch.next(({ object }) => object.metadata.name === 'during');
+    expect(relay.openConnections).toBe(2);
+    expect(hub.report().servers).toMatchObject([{ up: true, problem: expect.stringContaining('only open') }]);
+    if (!how.includes('hangs')) {
+      await expect(hub.ask(maps, { caller: { kind: 'anonymous' } })).rejects.toMatchObject({ status: { code: 502 } });
+    }
+
+    lookUp = async () => loopback;
+    mendResolver();
+    await relay.restore();
+    await eventually(() =>
+      expect(messages(hub)).toEqual(['new connections fail; using those that are open', 'new connections work again']),
+    );
+  },
+);
+
+test.concurrent('one idle connection keeps the link up while new ones fail, until it goes silent too', async () => {
+  const hub = await connectByRelay();
+  await hub.ask('/version');
+  hub.relay.refuseNew();
+  expect(await hub.whoAmI()).toBe('admin');
+  expect(hub.link.online).toBe(true);
+  hub.relay.blackHole();
+  await eventually(() => !hub.link.online);
+});
+
 test.concurrent('a read moves on from a server that fails it; a write does so only if it never left', async () => {
   const dying = await startImpostor((request) => (request.stream?.session ?? request.socket).destroy());
   const hub = connect([dying.url, cluster.url], { lbMode: 'priority' });
   expect((await hub.ask('/version')).status).toBe(200);
-  await expect(hub.whoAmI()).rejects.toMatchObject({ name: 'UnreachableError', sent: true });
+  await expect(hub.whoAmI()).rejects.toMatchObject({ status: { code: 502 }, sent: true });
   expect(dying.requests.filter(({ method }) => method === 'POST')).toHaveLength(1);
 
   const closed = await startRelay(cluster.url);

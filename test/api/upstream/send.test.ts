@@ -164,7 +164,7 @@ test.concurrent('a watch whose stream is reset throws, and one behind an HTTP/1.
   const { body } = await connect([url]).send(
     ownRequest('GET', '/api/v1/pods?watch=1', { signal: new AbortController().signal }),
   );
-  await expect(readBody(body, 100)).rejects.toThrow(UnreachableError);
+  await expect(readBody(body, 100)).rejects.toMatchObject({ status: { code: 502 } });
 
   const old = await startImpostor((request, response) => response.end(`${request.httpVersion} ${request.url}`), {
     ALPNCallback: () => 'http/1.1',
