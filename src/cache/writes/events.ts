@@ -1,14 +1,14 @@
 import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../../kube/handler.ts';
-import { parseQuestion, type Target } from '../../kube/request.ts';
-import { failure, statusResponse } from '../../kube/status.ts';
+import { parseQuestion, pathOf, type Target } from '../../kube/request.ts';
+import { failure, statusResponse, UnreachableError } from '../../kube/status.ts';
 import { type Log, Tally } from '../../telemetry.ts';
 import type { Callers } from '../callers/callers.ts';
 import type { Store } from '../store/store.ts';
 import { Authors } from './authors.ts';
-import { Courier, type Loss } from './courier.ts';
+import { Courier, LOSSES, type Loss } from './courier.ts';
 import { draft, type Letter } from './letter.ts';
 import { type Entry, Outbox } from './outbox.ts';
-import { isDryRun, orElse, type Write } from './write.ts';
+import { isDryRun, type Write } from './write.ts';
 
 export interface EventOptions {
   readonly store: Store;
@@ -25,7 +25,7 @@ const FULL = failure(
   "outpost cannot deliver this Event: the caller's share of the outbox is full",
 );
 
-/** Takes the Events that the server cannot, and has them delivered later. */
+/** Takes the Events that cannot reach the server, and has them delivered later. */
 export class EventRelay {
   readonly outbox: Outbox;
   readonly dropped = new Tally('reason');
@@ -41,7 +41,9 @@ export class EventRelay {
   #courier: Courier | undefined;
 
   constructor({ store, callers, link, log }: EventOptions) {
-    this.outbox = new Outbox(store);
+    this.outbox = new Outbox(store, () => this.#courier?.wake());
+    // An alert on a counter's increase misses the first one of a series that did not exist.
+    for (const reason of LOSSES) this.dropped.series(reason);
     this.#authors = new Authors(store, callers);
     this.#callers = callers;
     this.#link = link;
@@ -52,7 +54,7 @@ export class EventRelay {
     const settled = this.#settled.bind(this);
     this.#courier = new Courier({ outbox: this.outbox, link: this.#link, send: next, settled });
     return (request) => {
-      if (this.outbox.size > 0 && this.#link.online) void this.#lookForCredential(request);
+      if (this.outbox.size > 0 && this.#link.online && !request.rehearsal) void this.#lookForCredential(request);
       return isEventWrite(request) ? this.#write(request, next) : next(request);
     };
   };
@@ -73,22 +75,24 @@ export class EventRelay {
   }
 
   async #write(write: Write, next: Handler): Promise<ApiResponse> {
-    if (this.outbox.size > 0 && this.#link.online) {
-      // It must not overtake its author's backlog, unless there is no other way to deliver it.
+    if (this.outbox.size > 0 && this.#link.online && write.verb === 'patch' && !write.rehearsal) {
+      // It must not overtake an earlier write of the same Event, unless there is no other way to deliver it.
       const owner = (await this.#callers.identify(write))?.owner;
-      const receipt = owner !== undefined && this.outbox.holds(owner) ? await this.#queue(write, false) : undefined;
+      const behind = owner !== undefined && this.outbox.holdsEvent(owner, pathOf(write.target as Target));
+      const receipt = behind ? await this.#queue(write, false) : undefined;
       if (typeof receipt === 'object') return receipt;
     }
-    const attempt = next(write).then((response) => {
+    try {
+      const response = await next(write);
       if (response.status < 300 || response.status === 403) void this.#note(write, response.status);
       return response;
-    });
-    return orElse(attempt, async (sent) => {
-      const outcome = await this.#queue(write, sent);
-      if (typeof outcome !== 'string') return outcome;
-      this.#lose(outcome);
-      return outcome === 'full' ? statusResponse(FULL) : undefined;
-    });
+    } catch (error) {
+      const outcome = error instanceof UnreachableError ? await this.#queue(write, error.sent) : undefined;
+      if (typeof outcome === 'object') return outcome;
+      if (outcome && !write.rehearsal) this.#lose(outcome);
+      if (outcome === 'full') return statusResponse(FULL);
+      throw error;
+    }
   }
 
   async #note(write: Write, status: number): Promise<void> {
@@ -109,6 +113,7 @@ export class EventRelay {
     if (drafted === undefined || (drafted.named && sent)) return undefined;
     const { letter, receipt } = drafted;
     const original = write.verb === 'patch' ? this.#originals.get(`${owner} ${letter.event}`) : undefined;
+    if (write.rehearsal) return this.outbox.hasRoomFor(owner, letter, original) ? receipt : 'full';
     try {
       if (!(await this.outbox.add(owner, write.caller, letter, original))) return 'full';
     } catch {

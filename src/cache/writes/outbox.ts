@@ -4,7 +4,7 @@ import type { Store, Table } from '../store/store.ts';
 import type { Letter } from './letter.ts';
 
 export interface Entry {
-  readonly sequence: number;
+  sequence: number;
   readonly owner: string;
   readonly letter: Letter;
   /** For a patch: the create to repeat first, should the Event have expired on the server meanwhile. */
@@ -27,14 +27,20 @@ export class Outbox {
   #bytes = 0;
   #sequence = 0;
 
-  constructor(store: Store) {
+  /** `onRestored` is called if the store opens late, once the Events of the last run are here. */
+  constructor(store: Store, onRestored: () => void) {
     this.#store = store;
     this.#stored = store.table('outbox');
     this.#credentials = store.table('outbox-credentials');
-    for (const entry of [...this.#stored.values()].sort((a, b) => a.sequence - b.sequence)) {
-      this.#index(entry);
-      this.#sequence = entry.sequence;
-    }
+    this.#takeOver([...this.#stored.values()]);
+    this.#stored.onRestore((earlier) => {
+      this.#takeOver([...earlier.values()]);
+      onRestored();
+    });
+    // This run may have removed an author's credential, not knowing that it had Events on disk.
+    this.#credentials.onRestore((earlier) => {
+      for (const [owner, header] of earlier) if (!this.#credentials.has(owner)) this.#credentials.set(owner, header);
+    });
   }
 
   get size(): number {
@@ -66,28 +72,29 @@ export class Outbox {
     return true;
   }
 
+  /** Whether a write of this Event waits here. */
+  holdsEvent(owner: string, event: string): boolean {
+    return this.#writesOf(owner, event).length > 0;
+  }
+
+  hasRoomFor(owner: string, letter: Letter, original: Letter | undefined): boolean {
+    return this.#plan(owner, letter, original) !== undefined;
+  }
+
   /**
    * Resolves once the letter is on disk, and rejects if it cannot be put there. Resolves to false at the bound:
    * it is the newest that is turned away, since the older ones have been promised.
    */
   async add(owner: string, caller: Caller, letter: Letter, original: Letter | undefined): Promise<boolean> {
-    const earlier = [...this.entries()].filter((other) => other.owner === owner && other.letter.event === letter.event);
-    const superseded = earlier.filter((other) => letter.sets !== undefined && other.letter.sets === letter.sets);
-    const created = earlier.some((other) => other.letter.sets === undefined);
-    const entry: Entry = {
-      sequence: ++this.#sequence,
-      owner,
-      letter,
-      original: created ? undefined : (original ?? superseded[0]?.original),
-    };
-    const freed = superseded.reduce((sum, other) => sum + sizeOf(other), 0);
-    if (!this.#fits(owner, sizeOf(entry) - freed)) return false;
-
+    const plan = this.#plan(owner, letter, original);
+    if (!plan) return false;
+    const { entry, superseded } = plan;
+    this.#sequence = entry.sequence;
     this.#index(entry);
     this.#stored.set(keyOf(entry), entry);
     if (caller.kind === 'token') this.setCredential(owner, caller.authorization);
     try {
-      await this.#store.flush();
+      await this.#store.flushVital();
     } catch (error) {
       this.remove(entry);
       throw error;
@@ -103,6 +110,45 @@ export class Outbox {
     this.#stored.delete(keyOf(entry));
     this.#count(entry.owner, -size);
     if (!this.holds(entry.owner)) this.#credentials.delete(entry.owner);
+  }
+
+  /** Puts the entries of the last run before those of this one, which get new numbers: both runs may count from 1. */
+  #takeOver(earlier: Entry[]): void {
+    const later = [...this.entries()];
+    for (const entry of later) this.#stored.delete(keyOf(entry));
+    this.#sizes.clear();
+    this.#bytesByOwner.clear();
+    this.#bytes = 0;
+    earlier.sort((a, b) => a.sequence - b.sequence);
+    this.#sequence = earlier.at(-1)?.sequence ?? 0;
+    for (const entry of later) entry.sequence = ++this.#sequence;
+    for (const entry of [...earlier, ...later]) {
+      this.#index(entry);
+      if (!this.#stored.has(keyOf(entry))) this.#stored.set(keyOf(entry), entry);
+    }
+  }
+
+  #writesOf(owner: string, event: string): Entry[] {
+    return [...this.entries()].filter((entry) => entry.owner === owner && entry.letter.event === event);
+  }
+
+  /** The entry for a letter, and those that it makes needless. Undefined where there is no room for it. */
+  #plan(
+    owner: string,
+    letter: Letter,
+    original: Letter | undefined,
+  ): { entry: Entry; superseded: Entry[] } | undefined {
+    const earlier = this.#writesOf(owner, letter.event);
+    const superseded = earlier.filter((other) => letter.sets !== undefined && other.letter.sets === letter.sets);
+    const created = earlier.some((other) => other.letter.sets === undefined);
+    const entry: Entry = {
+      sequence: this.#sequence + 1,
+      owner,
+      letter,
+      original: created ? undefined : (original ?? superseded[0]?.original),
+    };
+    const freed = superseded.reduce((sum, other) => sum + sizeOf(other), 0);
+    return this.#fits(owner, sizeOf(entry) - freed) ? { entry, superseded } : undefined;
   }
 
   #fits(owner: string, size: number): boolean {

@@ -4,6 +4,7 @@ import {
   collectionOf,
   configMap,
   eventually,
+  freePort,
   type Hub,
   pathOf,
   protobuf,
@@ -202,7 +203,7 @@ test("Events whose token has died wait for their author's next one, and hold up 
 
   await client.with({ token: await cluster.token(namespace, 'till') }).create(event('follows'));
   await reconnect();
-  expect(await storedNames()).toEqual(['passes', 'waits', 'follows']);
+  expect((await storedNames()).sort()).toEqual(['follows', 'passes', 'waits']);
 });
 
 test("an author that fills its share is turned away and counted, and the others' shares are untouched", async () => {
@@ -216,4 +217,37 @@ test("an author that fills its share is turned away and counted, and the others'
   expect([await post(quiet.client, event('quiet')), await post(hub.client(), event('node'))]).toEqual([201, 201]);
   await reconnect();
   expect(await storedNames()).toHaveLength(8);
+});
+
+test("a dead webhook fails one namespace's Events as it would directly, and holds up no others", async () => {
+  const hooked = await cluster.namespace();
+  const failing = (name: string) =>
+    event(name, { metadata: { namespace: hooked, name }, involvedObject: { kind: 'Pod', namespace: hooked } });
+  const webhook = await cluster.admin.create({
+    apiVersion: 'admissionregistration.k8s.io/v1',
+    kind: 'ValidatingWebhookConfiguration',
+    metadata: { name: hooked },
+    webhooks: [
+      {
+        name: 'dead.cluster.invalid',
+        clientConfig: { url: `https://127.0.0.1:${await freePort()}` },
+        rules: [{ apiGroups: [''], apiVersions: ['v1'], resources: ['events'], operations: ['CREATE'] }],
+        namespaceSelector: { matchLabels: { 'kubernetes.io/metadata.name': hooked } },
+        admissionReviewVersions: ['v1'],
+        sideEffects: 'None',
+      },
+    ],
+  });
+  await eventually(async () => (await post(cluster.admin, failing('probe'), '?dryRun=All')) === 500);
+  expect(await post(hub.client(), failing('online'))).toBe(500);
+  hub.link.refuse();
+  for (const queued of [failing('offline'), event('queued')]) await hub.client().create(queued);
+  await hub.link.restore();
+  await eventually(async () => expect(await storedNames()).toEqual(['queued']));
+  await hub.client().create(event('later'));
+  expect(await storedNames()).toEqual(['queued', 'later']);
+
+  await cluster.admin.delete(webhook);
+  await reconnect();
+  await cluster.admin.get(pathOf(failing('offline')));
 });
