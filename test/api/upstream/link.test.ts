@@ -8,6 +8,7 @@ import { expect, test } from '@jest/globals';
 import { UnreachableError } from '../../../src/kube/status.ts';
 import { configMap, createAuthority, eventually, sharedCluster, startRelay, times } from '../../support/index.ts';
 import { closeLater, connect, connectByRelay, startImpostor } from './connect.ts';
+import { createIntermediate } from './intermediate.ts';
 
 const cluster = sharedCluster();
 const port = Number(new URL(cluster.url).port);
@@ -334,4 +335,12 @@ test.concurrent('a raw connection reaches a server that is up, is counted, and i
   relay.refuse();
   await expect(hub.dialRaw(signal)).rejects.toThrow(UnreachableError);
   expect(hub.link.online).toBe(false);
+});
+
+test.concurrent('a CA that is an intermediate is trusted without its root, and its sibling is not', async () => {
+  const root = await createAuthority('root');
+  const [ours, sibling] = await Promise.all(['ours', 'sibling'].map((name) => createIntermediate(root, name)));
+  const { url } = await startImpostor((_, response) => response.end('hello'), { authority: ours });
+  expect((await connect([url], { tls: { ca: ours.cert } }).ask('/version')).text).toBe('hello');
+  await expect(connect([url], { tls: { ca: sibling.cert } }).ask('/version')).rejects.toThrow('certificate');
 });

@@ -70,7 +70,6 @@ test.concurrent("watches that are dropped as fast as they are opened cost nobody
   const name = unique('map');
   const from = `${maps}?resourceVersion=${(await ask(maps, { caller: reader })).json().metadata.resourceVersion}`;
   const bystander = await watch(from, { caller: reader });
-  const { connections } = relay;
   for (let round = 0; round < 20; round++) {
     const leaving = new AbortController();
     setMaxListeners(100, leaving.signal);
@@ -81,7 +80,7 @@ test.concurrent("watches that are dropped as fast as they are opened cost nobody
   }
   await cluster.admin.create(configMap({ namespace, name }));
   await bystander.next(({ object }) => object.metadata.name === name);
-  expect(relay.connections).toBe(connections);
+  expect(relay.openConnections).toBe(relay.connections);
   expect(log.lines).toEqual([]);
 });
 
