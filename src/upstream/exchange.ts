@@ -5,6 +5,8 @@ import { ConnectionError, StatusError } from '../kube/status.ts';
 
 /** An answer up to this size is handed on whole. Past it, this much may wait for a slow reader. */
 const HELD_BYTES = 64 << 10;
+/** What one stalled answer can make its connection hold, and what one busy watch can have under way. */
+export const STREAM_WINDOW = 256 << 10;
 const HOP_BY_HOP = ['connection', 'keep-alive', 'transfer-encoding', 'trailer', 'upgrade'];
 const NO_BYTES = Buffer.alloc(0);
 
@@ -143,6 +145,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
       flow.pause();
       this.#handOn(this);
     }
+    if (this.#size > 0) this.outgoing.request.meter?.hold(this, this.#size + (this.paused ? STREAM_WINDOW : 0));
   }
 
   onResponseEnd(): void {
@@ -177,6 +180,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
 
   async return(): Promise<IteratorResult<Buffer>> {
     if (!this.over) this.fail(new Error('the answer is no longer read'));
+    this.outgoing.request.meter?.hold(this, 0);
     return { done: true, value: undefined };
   }
 
@@ -189,11 +193,12 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
     const bytes = this.#chunks.length === 1 ? (this.#chunks[0] as Buffer) : Buffer.concat(this.#chunks, this.#size);
     this.#chunks = [];
     this.#size = 0;
+    this.outgoing.request.meter?.hold(this, 0);
     return bytes;
   }
 
   #handOn(body: Answer['body']): void {
-    this.#settle?.resolve({ status: this.status, headers: this.#headers, body });
+    this.#settle?.resolve({ status: this.status, headers: this.#headers, body, meter: this.outgoing.request.meter });
     this.#settle = undefined;
   }
 

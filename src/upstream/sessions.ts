@@ -1,10 +1,8 @@
 import { once } from 'node:events';
 import { type ClientHttp2Session, connect, constants } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
-import type { Exchange, Flow } from './exchange.ts';
+import { type Exchange, type Flow, STREAM_WINDOW } from './exchange.ts';
 
-/** What one stalled watch can make the hub hold, and what one busy watch can have under way. */
-const STREAM_WINDOW = 256 << 10;
 const SESSION_WINDOW = 8 << 20;
 /** The server sends each watch a bookmark a minute, so a session is asked only once those are overdue. */
 const OVERDUE_MS = 70_000;

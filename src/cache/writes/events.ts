@@ -8,7 +8,7 @@ import { Authors } from './authors.ts';
 import { Courier, LOSSES, type Loss } from './courier.ts';
 import { draft, type Letter } from './letter.ts';
 import { type Entry, Outbox } from './outbox.ts';
-import { isDryRun, type Write } from './write.ts';
+import type { Write } from './write.ts';
 
 export interface EventOptions {
   readonly store: Store;
@@ -146,5 +146,5 @@ function isEventWrite(request: ApiRequest): request is Write {
   if (target?.resource !== 'events' || verb !== (target.name === '' ? 'create' : 'patch')) return false;
   if (!['', 'events.k8s.io'].includes(target.group) || target.version !== 'v1') return false;
   if (target.namespace === '' || target.subresource !== '') return false;
-  return caller.kind !== 'anonymous' && !impersonating && !isDryRun(request);
+  return caller.kind !== 'anonymous' && !impersonating && !request.options.dryRun;
 }

@@ -1,5 +1,4 @@
 import { type ApiRequest, type ApiResponse, type Headers, header } from '../../kube/handler.ts';
-import { splitUrl } from '../../kube/request.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import { formatOf } from '../../wire/encoding.ts';
 import { bufferResponse } from '../../wire/framing.ts';
@@ -7,10 +6,6 @@ import { type RawObject, readObject } from '../../wire/raw-object.ts';
 
 /** A write whose body can be read again. */
 export type Write = ApiRequest & { readonly body: Buffer };
-
-export function isDryRun({ url }: ApiRequest): boolean {
-  return new URLSearchParams(splitUrl(url)[1]).has('dryRun');
-}
 
 /** Undefined where the hub cannot read the body. That is for the server to judge. */
 export function objectIn<T>(
@@ -25,13 +20,10 @@ export function objectIn<T>(
   }
 }
 
-/**
- * The server's answer or, where the server is out of reach or out of order, the hub's own if it has one.
- * `sent` says that the write may have happened all the same.
- */
+/** The server's answer or, where the server is out of reach or out of order, the hub's own if it has one. */
 export async function orElse(
   attempt: Promise<ApiResponse>,
-  own: (sent: boolean) => Promise<ApiResponse | undefined> | ApiResponse | undefined,
+  own: () => Promise<ApiResponse | undefined> | ApiResponse | undefined,
 ): Promise<ApiResponse> {
   let failed: ApiResponse;
   try {
@@ -39,9 +31,9 @@ export async function orElse(
     if (response.status < 500) return response;
     failed = await bufferResponse(response);
   } catch (error) {
-    const answer = error instanceof UnreachableError ? await own(error.sent) : undefined;
+    const answer = error instanceof UnreachableError ? await own() : undefined;
     if (answer === undefined) throw error;
     return answer;
   }
-  return (await own(true)) ?? failed;
+  return (await own()) ?? failed;
 }
