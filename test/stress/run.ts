@@ -6,7 +6,7 @@ import { runScenario } from './launch.ts';
 const lanes = [
   ['offline'],
   ['links'],
-  ['bad-pod', 'crashes', 'disks', 'load', 'servers', 'access', 'odd-input', 'fuzz'],
+  ['bad-pod', 'crashes', 'power', 'disks', 'load', 'servers', 'access', 'odd-input', 'fuzz', 'installed'],
 ];
 
 const all = lanes.flat();
