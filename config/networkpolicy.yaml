@@ -15,3 +15,5 @@ spec:
       ports:
         - protocol: TCP
           port: 10268 # proxy-secure-port
+        - protocol: TCP
+          port: 10270 # forward-port

@@ -5,6 +5,7 @@ import { inClusterConfig } from './inclusterconfig.ts';
 import { localEndpoints } from './localendpoints.ts';
 import { masterService } from './masterservice.ts';
 import { nodePortIsolation } from './nodeportisolation.ts';
+import { noProxy } from './noproxy.ts';
 import { rootCa } from './rootca.ts';
 import { serviceEnv } from './serviceenv.ts';
 import { serviceTopology } from './servicetopology.ts';
@@ -18,6 +19,7 @@ export const builtInFilters: readonly Filter[] = [
   nodePortIsolation,
   forwardKubeSvcTraffic,
   serviceEnv,
+  noProxy,
   rootCa,
   localEndpoints,
 ];

@@ -7,6 +7,7 @@ import type { Settings } from './cli/settings/index.ts';
 import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
 import type { FilteringReport } from './filtering/record.ts';
 import type { Selected } from './filtering/selection.ts';
+import { Forwarding, type ForwardingReport, wantsForwarding } from './forwarding.ts';
 import { compose } from './kube/handler.ts';
 import { guardMembership } from './membership.ts';
 import type { Credentials, CredentialsReport } from './node/credentials/credentials.ts';
@@ -49,6 +50,8 @@ export interface HubStatus {
   readonly link: UpstreamReport;
   readonly credentials: CredentialsReport;
   readonly serving: ServingReport;
+  /** Absent where `forwardkubesvctraffic` is off, or the hub's address is on loopback. */
+  readonly forwarding?: ForwardingReport;
   readonly filtering: FilteringReport;
   /** Absent in cloud mode. */
   readonly cache?: CacheReport;
@@ -63,6 +66,7 @@ export interface Hub {
 type Parts = {
   readonly upstream: Upstream;
   readonly serving: ServingCertificate;
+  readonly forwarding: Forwarding | undefined;
   readonly filtering: Filtering;
   readonly cache: Cache | undefined;
   readonly store: Store;
@@ -84,7 +88,9 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   });
 
   parts = await assemble(options, logRequests);
-  const { upstream, serving, filtering, cache, store, selfCheck, listeners } = parts;
+  const { upstream, serving, forwarding, filtering, cache, store, selfCheck, listeners } = parts;
+  // First, so that kube-proxy is never told of the real endpoints in between.
+  await forwarding?.start(listeners);
   await listeners.listen();
   serving.start();
   await selfCheck?.start(upstream, () => statusOf(options, parts));
@@ -96,7 +102,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
     async close(): Promise<void> {
       notReady = 'stopping';
       await listeners.close();
-      for (const part of [serving, filtering, selfCheck]) part?.close();
+      for (const part of [serving, forwarding, filtering, selfCheck]) part?.close();
       await (cache ?? store).close();
       for (const part of [upstream, credentials]) part.close();
     },
@@ -114,7 +120,9 @@ export function connect(options: Settings & Pick<HubOptions, 'credentials' | 'lo
 export function hubFacts(options: HubOptions, localCa: string): FilteringOptions['hub'] {
   const { hostname, port } = options.credentials.cluster.servers[0] as URL;
   const apiServer = { host: hostname.replace(/^\[|\]$/g, ''), port: Number(port || 443) };
-  return { host: options.address, port: options.proxySecurePort, nodeName: options.nodeName, localCa, apiServer };
+  const { address: host, proxySecurePort, nodeName, selection } = options;
+  const redirectsPods = selection.some(({ enabled, filter }) => enabled && filter.name === 'masterservice');
+  return { host, port: proxySecurePort, nodeName, localCa, apiServer, redirectsPods };
 }
 
 async function assemble(options: HubOptions, logRequests: boolean): Promise<Parts> {
@@ -142,6 +150,9 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
   });
   filtering.setClusterSigned(serving.clusterSigned);
   serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
+  const forwarding = wantsForwarding(options)
+    ? new Forwarding(options, { local, serving, upstream, publish: (input): void => filtering.setForwarding(input) })
+    : undefined;
 
   const selfCheck = cache && new SelfCheck(options, store);
   const stages = [selfCheck?.remembering, filtering.stage, cache?.stage, selfCheck?.cuttingOff, upstream.resuming];
@@ -152,10 +163,10 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
       send,
     ),
     tunnel: upstream.upgrade,
-    certificate: (): KeyPair => serving.current,
+    certificate: (): KeyPair => forwarding?.certificate ?? serving.current,
     logRequests,
   });
-  return { upstream, serving, filtering, cache, store, selfCheck, listeners };
+  return { upstream, serving, forwarding, filtering, cache, store, selfCheck, listeners };
 }
 
 /** With no cache, the filters still have to know after a restart what their clients were given. */
@@ -166,7 +177,8 @@ async function openBareStore(options: HubOptions): Promise<Store> {
   return store;
 }
 
-function statusOf(options: HubOptions, { upstream, serving, filtering, cache, listeners }: Parts): HubStatus {
+function statusOf(options: HubOptions, parts: Parts): HubStatus {
+  const { upstream, serving, forwarding, filtering, cache, listeners } = parts;
   return {
     version: VERSION,
     nodeName: options.nodeName,
@@ -179,6 +191,7 @@ function statusOf(options: HubOptions, { upstream, serving, filtering, cache, li
     link: upstream.report(),
     credentials: options.credentials.report(),
     serving: serving.report(),
+    forwarding: forwarding?.report(),
     filtering: filtering.report(),
     cache: cache?.report(),
     traffic: listeners.report(),

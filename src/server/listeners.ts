@@ -9,12 +9,14 @@ import {
 import { createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { createServer as createTlsServer, type Server as TlsServer } from 'node:tls';
+import type { TLSSocket } from 'node:tls';
 import type { Handler } from '../kube/handler.ts';
 import type { Log, Metric } from '../telemetry.ts';
 import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
 import { type Connection, Connections, PLAIN_PORT } from './connections.ts';
 import { Exchange, type Front, type Tunnel } from './exchange.ts';
+import type { ForwardOptions } from './forward/forwarder.ts';
+import { type Certificate, Handshakes } from './handshakes.ts';
 import { LIMITS, Quota } from './limits.ts';
 import { adopt, hostPort, type ListenError, listen, passedSockets } from './listen.ts';
 import { gauge, type Histogram } from './metrics.ts';
@@ -22,11 +24,10 @@ import { Peers } from './peer/peers.ts';
 import { Stalls } from './stalls.ts';
 import { Traffic, type TrafficReport } from './traffic.ts';
 import { Turns } from './turns.ts';
+import { Unserved, type UnservedClient } from './unserved.ts';
 
 const DRAIN_MS = 2500;
 const SOCKET_OPTIONS = { noDelay: true, keepAlive: true, keepAliveInitialDelay: 60_000 };
-/** No client is asked for a certificate, and loading the system's roots would slow the start. */
-const NO_ROOTS = { ca: [] };
 
 export interface ListenersOptions {
   readonly proxyPort: number;
@@ -34,7 +35,7 @@ export interface ListenersOptions {
   readonly secureAddresses: readonly string[];
   readonly trustedExecutables: readonly string[];
   /** Asked for each connection. The same object until it changes. */
-  certificate(): { readonly cert: string; readonly key: string };
+  certificate(): Certificate;
   readonly handle: Handler;
   readonly tunnel: Tunnel;
   readonly log: Log;
@@ -44,30 +45,31 @@ export interface ListenersOptions {
 export interface ListenersReport extends TrafficReport {
   readonly connections: number;
   readonly openRequests: number;
+  /** Absent from the status of an older hub. */
+  readonly unserved?: readonly UnservedClient[];
 }
 
-/** The two proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
+/** The proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
 export class Listeners {
   readonly #options: ListenersOptions;
   readonly #front: Front;
   readonly #servers: Server[] = [];
   readonly #bySocket = new WeakMap<Duplex, Connection>();
-  /** A TLS socket has no public link to the socket under it, so they are matched by their ends. */
-  readonly #byEnds = new Map<string, Connection>();
   readonly #http1 = this.#createHttp1();
   readonly #http2 = this.#createHttp2();
-  readonly #tls = this.#createTls();
-  #certificate: object | undefined;
+  readonly #unserved = new Unserved();
+  readonly #handshakes: Handshakes;
 
   constructor(options: ListenersOptions) {
     const { handle, tunnel, log, logRequests, trustedExecutables } = options;
     this.#options = options;
+    this.#handshakes = new Handshakes(this.#unserved, log, (connection, socket) => this.#secured(connection, socket));
     this.#front = {
       handle,
       tunnel,
       log,
       logRequests,
-      peers: new Peers(trustedExecutables, log),
+      peers: new Peers(trustedExecutables, log, this.#unserved),
       connections: new Connections(),
       quotas: { requests: new Quota('requests'), streams: new Quota('streams') },
       turns: new Turns(),
@@ -91,6 +93,18 @@ export class Listeners {
       await this.#listen(host, proxySecurePort, '--proxy-secure-port', this.#acceptTls);
   }
 
+  /** Opens the port for the traffic of the `kubernetes` Service. */
+  async forward(options: ForwardOptions): Promise<void> {
+    const { Forwarder } = await import('./forward/forwarder.ts');
+    const forwarder = new Forwarder(options, this.#front, this.#handshakes, this.#unserved);
+    await this.#listen(options.host, options.port, '--forward-port', (socket) => {
+      forwarder.accept(this.#admit(socket)).catch((error: Error) => {
+        this.#options.log.warn({ address: socket.remoteAddress, why: error.message }, 'closed a forwarded connection');
+        socket.destroy();
+      });
+    });
+  }
+
   /** Ends watches and tunnels, lets other requests finish for a moment, and closes every connection. */
   async close(): Promise<void> {
     const { connections } = this.#front;
@@ -104,11 +118,13 @@ export class Listeners {
 
   report(): ListenersReport {
     const { traffic, connections } = this.#front;
-    return { ...traffic.report(), connections: connections.all.size, openRequests: connections.requests().length };
+    const open = { connections: connections.all.size, openRequests: connections.requests().length };
+    return { ...traffic.report(), ...open, unserved: this.#unserved.report() };
   }
 
   metrics(): (Metric | Histogram)[] {
     const { traffic, connections } = this.#front;
+    const { budget } = connections;
     const evicted = gauge(
       'outpost_evicted_connections_total',
       'Idle connections closed at the limit.',
@@ -119,6 +135,11 @@ export class Listeners {
       gauge('outpost_client_connections', 'Open connections from clients.', connections.all.size),
       gauge('outpost_open_requests', 'Requests being answered, watches included.', connections.requests().length),
       { ...evicted, type: 'counter' },
+      gauge('outpost_pod_memory_bytes', 'What the hub holds for pods, of the budget that they share.', budget.bytes),
+      {
+        ...gauge('outpost_pod_memory_cuts_total', 'Requests and connections ended at that budget.', budget.cuts),
+        type: 'counter',
+      },
     ];
   }
 
@@ -158,38 +179,24 @@ export class Listeners {
   };
 
   readonly #acceptTls = async (socket: Socket): Promise<void> => {
-    const ends = endsOf(socket);
-    const address = socket.remoteAddress?.replace(/^(::ffff:)?127\..*/, '127.0.0.1') ?? '';
-    const connection = this.#front.connections.add(socket, address, false);
-    socket.on('error', () => socket.destroy());
-    this.#byEnds.set(ends, connection);
-    socket.once('close', () => this.#byEnds.get(ends) === connection && this.#byEnds.delete(ends));
+    const connection = this.#admit(socket);
     // A flood of handshakes would hold up the node like a flood of requests.
     await this.#front.turns.wait();
     if (socket.destroyed) return;
-    const certificate = this.#options.certificate();
-    if (certificate !== this.#certificate) this.#tls.setSecureContext({ ...certificate, ...NO_ROOTS });
-    this.#certificate = certificate;
-    this.#tls.emit('connection', socket);
+    this.#handshakes.begin(connection, { address: connection.address }, false, this.#options.certificate());
   };
 
-  #createTls(): TlsServer {
-    const options = { ALPNProtocols: ['h2', 'http/1.1'], handshakeTimeout: 30_000, ...NO_ROOTS };
-    const server = createTlsServer(options, (socket) => {
-      const connection = this.#byEnds.get(endsOf(socket));
-      if (!connection) return void socket.destroy();
-      this.#bySocket.set(socket, connection);
-      if (socket.alpnProtocol !== 'h2') return void this.#http1.emit('connection', socket);
-      this.#http2.once('session', (session) => this.#serveSession(connection, session));
-      this.#http2.emit('connection', socket);
-    });
-    return server.on('tlsClientError', (error: NodeJS.ErrnoException, socket) => {
-      if (/UNKNOWN_CA|BAD_CERTIFICATE/.test(error.code ?? '')) {
-        const fields = { address: socket.remoteAddress, alert: error.code };
-        this.#options.log.warn(fields, "a client does not trust the hub's certificate");
-      }
-      socket.destroy();
-    });
+  #admit(socket: Socket): Connection {
+    const address = socket.remoteAddress?.replace(/^(::ffff:)?127\..*/, '127.0.0.1') ?? '';
+    socket.on('error', () => socket.destroy());
+    return this.#front.connections.add(socket, address, false);
+  }
+
+  #secured(connection: Connection, socket: TLSSocket): void {
+    this.#bySocket.set(socket, connection);
+    if (socket.alpnProtocol !== 'h2') return void this.#http1.emit('connection', socket);
+    this.#http2.once('session', (session) => this.#serveSession(connection, session));
+    this.#http2.emit('connection', socket);
   }
 
   #createHttp1(): Http1Server {
@@ -223,14 +230,11 @@ export class Listeners {
   }
 
   #serve(connection: Connection, channel: Channel): void {
+    this.#handshakes.requested(connection);
     const exchange = new Exchange(this.#front, connection, channel);
     const close = (): void => exchange.close();
     channel.output.on('close', close).on('error', close);
     if (connection.socket.destroyed) close();
     else void exchange.run();
   }
-}
-
-function endsOf({ remoteAddress, remotePort, localAddress }: Socket): string {
-  return `${remoteAddress} ${remotePort} ${localAddress}`;
 }

@@ -41,12 +41,12 @@ export class Trial {
     this.#resource = resource;
     this.#pool = settings.nodepoolName ?? '';
     if (settings.nodeName) this.#poolNodes.add(settings.nodeName);
-    const forwarding = { port: 10270, ca: "# the hub's CA for the kubernetes Service\n" };
+    const forwarding = { port: settings.forwardPort, ca: "# the hub's CA for the kubernetes Service\n" };
     const known = {
       services: this.#services,
       pool: this.#pool,
       poolNodes: this.#poolNodes,
-      clusterSigned: true,
+      clusterSigned: settings.servingCert === 'cluster' || Boolean(settings.tlsCertFile),
       forwarding,
     };
     this.#makeChain = (name): Chain => {

@@ -17,6 +17,7 @@ export const hubSettings = {
 export const serverSettings = {
   proxyPort: port('Plain HTTP for kubelet, on loopback only.', 10261),
   proxySecurePort: port('HTTPS for pods.', 10268),
+  forwardPort: port('Where kube-proxy sends connections for the kubernetes Service.', 10270),
   servePort: port('Admin port: /v1/healthz, /v1/readyz, /v1/status and /metrics.', 10267),
   bindAddress: address('Address of the admin port.', '127.0.0.1'),
   enableDummyIf: toggle('Give pods a network interface of its own to reach the hub on.', true),

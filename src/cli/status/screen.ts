@@ -1,6 +1,7 @@
 import type { CacheReport } from '../../cache/report.ts';
 import type { HubStatus } from '../../hub.ts';
 import { hostPort } from '../../server/listen.ts';
+import { WHY } from '../../server/unserved.ts';
 import { columns, formatAge, formatSize } from '../columns.ts';
 
 const MAX_ROWS = 6;
@@ -21,6 +22,7 @@ export function statusScreen(status: HubStatus, now: number): string {
     ['Link', linkLines(status, now)],
     ['Credentials', credentialLines(status, now)],
     ['Serving', servingLines(status, now)],
+    ['Forwarding', forwardingLines(status)],
     ['Filters', filterLines(status)],
     ['Cache', status.cache ? cacheLines(status.cache) : ['none in cloud mode']],
     ['Outbox', [status.cache && outboxLine(status.cache)]],
@@ -29,7 +31,9 @@ export function statusScreen(status: HubStatus, now: number): string {
   const rows = sections.flatMap(([title, lines]) =>
     lines.filter((line) => line !== undefined).map((line, i) => [i === 0 ? title : '', line]),
   );
-  return [columns(rows), agentTable(status), missTable(status, now)].filter(Boolean).join('\n');
+  return [columns(rows), agentTable(status), unservedTable(status, now), missTable(status, now)]
+    .filter(Boolean)
+    .join('\n');
 }
 
 function alarm(problem: string | false | undefined): string | undefined {
@@ -67,6 +71,15 @@ function servingLines({ serving }: HubStatus, now: number): (string | undefined)
     file: `certificate from --tls-cert-file${expiry(serving.expires, now)}`,
   };
   return [sources[serving.source], alarm(serving.problem)];
+}
+
+function forwardingLines({ forwarding, address }: HubStatus): (string | undefined)[] {
+  if (!forwarding) return [];
+  const { names, port, problem } = forwarding;
+  return [
+    names[0] && `the kubernetes Service, ${names[0]}, to ${hostPort(address, port)}`,
+    alarm(problem && `the kubernetes Service is not forwarded: ${problem}`),
+  ];
 }
 
 function filterLines({ filtering: { filters, problems } }: HubStatus): (string | undefined)[] {
@@ -133,6 +146,14 @@ function agentTable({ link: { received }, traffic: { agents, served } }: HubStat
     ];
   });
   return table(['AGENT', 'REQUESTS', 'LAST', 'UPLINK', 'SERVED', 'MOSTLY (UPLINK / SERVED)'], rows);
+}
+
+function unservedTable({ traffic: { unserved = [] } }: HubStatus, now: number): string {
+  const rows = unserved.map(({ address, executable, pid, outcome, reason, count: times, open, last }): Row => {
+    const who = executable ? `${executable} (pid ${pid})` : '-';
+    return [address, who, outcome, times, open > 0 ? 'open' : `${ago(last, now)} ago`, WHY[reason]];
+  });
+  return table(['NOT SERVED', 'PROGRAM', 'OUTCOME', 'TIMES', 'LAST', 'WHY'], rows);
 }
 
 function missTable({ cache }: HubStatus, now: number): string {

@@ -1,7 +1,6 @@
 import { createPrivateKey, X509Certificate } from 'node:crypto';
 import { readFileSync } from 'node:fs';
-import { mkdir, rename, writeFile } from 'node:fs/promises';
-import { dirname } from 'node:path';
+import { writeAtomically } from '../../base/atomic-file.ts';
 import type { Log } from '../../telemetry.ts';
 
 const SAVE_RETRY_MS = 60_000;
@@ -61,9 +60,7 @@ export function saver(file: string, log: Log): (text: string) => Promise<void> {
   return async function save(text: string): Promise<void> {
     clearTimeout(retry);
     try {
-      await mkdir(dirname(file), { recursive: true, mode: 0o700 });
-      await writeFile(`${file}.new`, text, { mode: 0o600, flush: true });
-      await rename(`${file}.new`, file);
+      await writeAtomically(file, text, { directoryMode: 0o700 });
       if (retry) log.info({ file }, 'saved the certificate');
       retry = undefined;
     } catch (error) {

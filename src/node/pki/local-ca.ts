@@ -7,7 +7,7 @@ import { certificatesIn, type KeyPair, readSavedPair, saver } from './key-pair.t
 
 const FILE = 'local.pem';
 /** Node.js rejects a common name with a dot in it under name constraints. */
-const COMMON_NAME = 'outpost';
+export const COMMON_NAME = 'outpost';
 
 export interface LocalCa {
   /** PEM, also in `ca.crt`. */

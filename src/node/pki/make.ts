@@ -12,6 +12,8 @@ export interface Subject {
 /** A CSR, or a server certificate followed by the new CA that signed it. */
 export interface Order extends Subject {
   readonly make: 'csr' | 'chain';
+  /** PEM of an earlier CA. The chain then ends with a certificate in which the new CA vouches for that one. */
+  readonly crossSign?: string;
 }
 
 export interface Made {

@@ -44,7 +44,7 @@ async function makeCsr(order: Order, keys: webcrypto.CryptoKeyPair): Promise<str
   return (await x509.Pkcs10CertificateRequestGenerator.create(request)).toString('pem');
 }
 
-/** The CA's key ends with this process, so pods that trust the CA trust this one certificate and nothing else. */
+/** The CA's key ends with this process, so pods that trust the CA trust what it signs here and nothing else. */
 async function makeChain(order: Order, keys: webcrypto.CryptoKeyPair): Promise<string> {
   const caKeys = await newKeys();
   const ca = await x509.X509CertificateGenerator.createSelfSigned({
@@ -54,7 +54,7 @@ async function makeChain(order: Order, keys: webcrypto.CryptoKeyPair): Promise<s
     keys: caKeys,
     signingAlgorithm,
     extensions: [
-      new x509.BasicConstraintsExtension(true, 0, true),
+      new x509.BasicConstraintsExtension(true, order.crossSign ? 1 : 0, true),
       new x509.KeyUsagesExtension(x509.KeyUsageFlags.keyCertSign, true),
       await x509.SubjectKeyIdentifierExtension.create(caKeys.publicKey),
       nameConstraints(order.names),
@@ -76,7 +76,21 @@ async function makeChain(order: Order, keys: webcrypto.CryptoKeyPair): Promise<s
       ...alternativeNames(order.names),
     ],
   });
-  return `${leaf.toString('pem')}\n${ca.toString('pem')}`;
+  const chain = [leaf, ca];
+  if (order.crossSign) {
+    const { subjectName: subject, publicKey, extensions } = new x509.X509Certificate(order.crossSign);
+    const cross = await x509.X509CertificateGenerator.create({
+      ...ALWAYS,
+      subject,
+      issuer: ca.subjectName,
+      publicKey,
+      signingKey: caKeys.privateKey,
+      signingAlgorithm,
+      extensions: [...extensions, await x509.AuthorityKeyIdentifierExtension.create(caKeys.publicKey)],
+    });
+    chain.push(cross);
+  }
+  return chain.map((certificate) => certificate.toString('pem')).join('\n');
 }
 
 const order: Order = JSON.parse(process.argv[2] as string);

@@ -1,6 +1,7 @@
 import type { Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Log } from '../../telemetry.ts';
+import type { Unserved } from '../unserved.ts';
 import { pacer } from './pace.ts';
 import { isTrustedUser, TrustedProcesses } from './processes.ts';
 import { findOwners, isConnected } from './sockets.ts';
@@ -21,14 +22,16 @@ export class Peers {
   readonly #processes: TrustedProcesses;
   readonly #executables: readonly string[];
   readonly #log: Log;
+  readonly #unserved: Unserved;
   #waiting: Query[] = [];
   #working = false;
   #refused = false;
 
-  constructor(trustedExecutables: readonly string[], log: Log) {
+  constructor(trustedExecutables: readonly string[], log: Log, unserved: Unserved) {
     this.#processes = new TrustedProcesses(trustedExecutables);
     this.#executables = trustedExecutables;
     this.#log = log;
+    this.#unserved = unserved;
   }
 
   /** Undefined where it cannot tell this time. */
@@ -73,6 +76,7 @@ export class Peers {
 
   #refuse({ answer }: Query, verdict: false | undefined, why: string): void {
     this.#log.warn({ why }, 'a caller with no token on the plain port is not the node, so it goes on as anonymous');
+    this.#unserved.note({ address: '127.0.0.1' }, 'failed', 'not-the-node');
     this.#refused = true;
     answer(verdict);
   }

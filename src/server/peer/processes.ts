@@ -102,7 +102,7 @@ function describe(pid: string): ProcessFacts | undefined {
 }
 
 /** Processes and descriptors come and go, and some are not ours to see. Any other failure must not pass for a no. */
-function ifThere<T>(read: (path: string) => T, path: string): T | undefined {
+export function ifThere<T>(read: (path: string) => T, path: string): T | undefined {
   try {
     return read(path);
   } catch (error) {

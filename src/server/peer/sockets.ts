@@ -32,6 +32,21 @@ export async function findOwners(sockets: readonly Socket[], pace: Pace): Promis
   return owners;
 }
 
+/** The connections of the network namespace whose tables are in `dir`: each one's own port, and its peer as `spell` has it. */
+export async function establishedIn(dir: string, pace: Pace): Promise<{ port: number; peer: string; link: string }[]> {
+  const found = [];
+  for (const table of [`${dir}/tcp`, `${dir}/tcp6`].filter(existsSync)) {
+    for (const rows of readRows(table)) {
+      for (const [, ends = '', , inode] of rows.matchAll(ESTABLISHED)) {
+        const [, port = '', peer = ''] = /:(\w+) (.*)/.exec(ends) ?? [];
+        found.push({ port: Number.parseInt(port, 16), peer, link: `socket:[${inode}]` });
+      }
+      await pace();
+    }
+  }
+  return found;
+}
+
 /**
  * After a reset the same two ends may belong to a new connection, perhaps kubelet's. Node.js remembers a socket's
  * peer, so only its handle can tell whether the kernel still does.
@@ -62,8 +77,16 @@ function spellingsOf({ remoteAddress = '', remotePort = 0, localAddress = '', lo
   return [ends(client, hub), ends([...mapped, ...client], [...mapped, ...hub])];
 }
 
-function spell(address: number[], port: number): string {
+/** As the kernel's tables have it. */
+export function spell(address: number[], port: number): string {
   const words = Buffer.from(address);
   if (endianness() === 'LE') words.swap32();
   return `${words.toString('hex')}:${port.toString(16).padStart(4, '0')}`.toUpperCase();
+}
+
+export function bytesOf(address: string): number[] {
+  if (!address.includes(':')) return address.split('.').map(Number);
+  const [head = [], tail = []] = address.split('::').map((part) => part.split(':').filter(Boolean));
+  const groups = [...head, ...new Array(8 - head.length - tail.length).fill('0'), ...tail];
+  return [...Buffer.from(groups.map((group) => group.padStart(4, '0')).join(''), 'hex')];
 }

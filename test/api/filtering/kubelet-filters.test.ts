@@ -6,6 +6,7 @@ import {
   pathOf,
   pod,
   publicName,
+  secret,
   service,
   sharedCluster,
   startHub,
@@ -26,6 +27,7 @@ beforeAll(async () => {
   hub = await startHub({ flags: { 'host-network-service-addr': '[fd00::9]:6443' } });
   await grantReads(hub);
   namespace = await hub.cluster.namespace();
+  await hub.cluster.grant(`system:node:${hub.nodeName}`, [{ resources: ['secrets'] }], namespace);
   port = Number(hub.flags['proxy-secure-port']);
   hubEnv = [`${HOST}=127.0.0.1`, `${PORT}=${port}`];
 });
@@ -108,7 +110,7 @@ describe.each(encodings)('in %s', (_, accept) => {
     test('passes a pod byte for byte that sets neither, is right already, or has opted out', async () => {
       await expectUntouched(await createPod({ env: [variable(`${HOST}_BACKUP`, publicName)] }));
       await expectUntouched(await createPod({ env: [variable(HOST, '127.0.0.1'), variable(PORT, `${port}`)] }));
-      await expectUntouched(await createPod({ env: injectedEnv }, keep));
+      await expectUntouched(await createPod({ env: injectedEnv, automountServiceAccountToken: false }, keep));
     });
   });
 
@@ -132,28 +134,117 @@ describe.each(encodings)('in %s', (_, accept) => {
     });
   });
 
+  describe('noproxy', () => {
+    const proxy = variable('HTTPS_PROXY', 'http://proxy:3128');
+    const listsSeen = async (...given: Parameters<typeof envSeen>) =>
+      (await envSeen(...given)).filter((entry: string) => /^no_proxy=/i.test(entry));
+    const valueFrom = { configMapKeyRef: { name: 'company', key: 'exempt' } };
+
+    test.each<[string, object[], string[]]>([
+      [
+        'each case that is set',
+        [variable('NO_PROXY', 'a,'), variable('no_proxy', 'b')],
+        ['NO_PROXY=a,127.0.0.1', 'no_proxy=b,127.0.0.1'],
+      ],
+      [
+        'no list that would hide the other',
+        [proxy, variable('NO_PROXY', ''), variable('no_proxy', 'b')],
+        ['NO_PROXY=?', 'no_proxy=b,127.0.0.1'],
+      ],
+      ['a proxy without a list', [variable('https_proxy', 'x')], ['NO_PROXY=127.0.0.1', 'no_proxy=$(NO_PROXY)']],
+    ])('extends %s', async (_, env, expected) => {
+      expect(await listsSeen({ env })).toEqual(expected);
+    });
+
+    test('extends a list from valueFrom, and keeps one that envFrom may supply', async () => {
+      const { spec } = await kubelet().get(await createPod({ env: [{ name: 'no_proxy', valueFrom }] }));
+      expect(spec.containers[0].env.slice(-2)).toEqual([
+        { name: 'no_proxy', valueFrom },
+        variable('no_proxy', '$(no_proxy),127.0.0.1'),
+      ]);
+      const [list] = await listsSeen({ env: [proxy], envFrom: [{ configMapRef: { name: 'company' } }] });
+      expect(list).toBe('NO_PROXY=$(NO_PROXY),$(no_proxy),127.0.0.1');
+    });
+
+    test('extends the lists in ConfigMaps and Secrets', async () => {
+      const [named, data] = [
+        { namespace, name: unique('company') },
+        { no_proxy: 'a\n', other: 'b' },
+      ];
+      const [map, sealed] = await admin.createAll([configMap(named, data), secret(named, data)]);
+      expect((await kubelet().get(map)).data).toEqual({ no_proxy: 'a,127.0.0.1,fd00::9', other: 'b' });
+      expect((await kubelet().get(sealed)).data).toEqual({ no_proxy: btoa('a,127.0.0.1,fd00::9'), other: btoa('b') });
+    });
+
+    test('exempts the address that a hostNetwork pod is given', async () => {
+      expect(await listsSeen({ env: [variable('NO_PROXY', 'a')] }, { hostNetwork: true })).toEqual([
+        'NO_PROXY=a,fd00::9',
+      ]);
+    });
+
+    test('leaves a pod that exempts everything, or the hub, or has no proxy', async () => {
+      for (const entry of [variable('NO_PROXY', '*'), variable('NO_PROXY', 'a, 127.0.0.1'), variable('MY_PROXY', 'x')])
+        await expectUntouched(await createPod({ env: [entry] }));
+    });
+  });
+
   describe('rootca', () => {
-    test("appends the hub's CA to kube-root-ca.crt, and to no other ConfigMap", async () => {
+    test("puts the hub's CA first in kube-root-ca.crt, and in no other ConfigMap", async () => {
       const data = { 'ca.crt': hub.cluster.ca.trim(), note: 'kept' };
       const root = await admin.apply(configMap({ namespace, name: 'kube-root-ca.crt' }, data));
-      expect((await kubelet().listed(root)).data).toEqual({ ...data, 'ca.crt': `${data['ca.crt']}\n${hub.ca}` });
+      expect((await kubelet().listed(root)).data).toEqual({
+        note: 'kept',
+        'ca.crt': `${hub.ca}${data['ca.crt']}\n`,
+        'cluster-first.crt': `${data['ca.crt']}\n${hub.ca}`,
+      });
       await expectUntouched(await admin.apply(configMap({ namespace, name: 'other-ca.crt' }, data)));
+    });
+
+    test("mounts the cluster's CA first in a pod that has opted out, and changes nothing else", async () => {
+      const items = [{ key: 'ca.crt', path: 'ca.crt', mode: 0o400 }];
+      const sources = [{ serviceAccountToken: { path: 'token' } }, { configMap: { name: 'kube-root-ca.crt', items } }];
+      const volumes = [
+        { name: 'tmp', emptyDir: { medium: 'Memory' } },
+        { name: 'api', projected: { sources } },
+      ];
+      const created = await createPod({ containers: [container('app', { env: injectedEnv })], volumes }, keep);
+      const expected = JSON.stringify(await direct.get(created)).replaceAll(
+        '"key":"ca.crt"',
+        '"key":"cluster-first.crt"',
+      );
+      expect(expected).toContain('cluster-first.crt');
+      expect(await kubelet().get(created)).toEqual(JSON.parse(expected));
     });
   });
 
   describe('inclusterconfig', () => {
-    const apply = (conf: string, where = 'kube-system') =>
-      admin.apply(configMap({ namespace: where, name: 'kube-proxy' }, { 'config.conf': conf, other: 'kubeconfig: x' }));
-    const conf = 'clientConnection:\r\n  kubeconfig: /var/lib/kube-proxy/kubeconfig.conf\r\n  qps: 0\r\n';
+    const account = '/var/run/secrets/kubernetes.io/serviceaccount';
+    const server = 'https://ABC.eks.example:443';
+    const kubeconfig = `clusters:\r\n- cluster:\r\n    certificate-authority: ${account}/ca.crt\r\n    server: ${server}\r\n  name: a\r\nusers:\r\n- user:\r\n    tokenFile: ${account}/token\r\n`;
+    const asJson = JSON.stringify({
+      clusters: [{ cluster: { server, 'certificate-authority': `${account}/ca.crt` } }],
+      users: [{ user: { tokenFile: `${account}/token` } }],
+    });
+    const apply = (data: Record<string, string>, where = 'kube-system') =>
+      admin.apply(configMap({ namespace: where, name: unique('kube-proxy') }, data));
 
-    test("comments out the kubeconfig line of kube-proxy's configuration", async () => {
-      const { data } = await kubelet().get(await apply(conf));
-      expect(data).toEqual({ 'config.conf': conf.replace('  kubeconfig', '  #kubeconfig'), other: 'kubeconfig: x' });
+    test.each([
+      ['kubeconfig.conf', kubeconfig],
+      ['kubeconfig', asJson],
+    ])("changes the server in kube-proxy's %s, and nothing else", async (key, text) => {
+      const conf = 'clientConnection:\n  kubeconfig: /var/lib/kube-proxy/kubeconfig\n';
+      const { data } = await kubelet().get(await apply({ [key]: text, config: conf }));
+      expect(data).toEqual({ [key]: text.replace(server, 'https://[fd00::9]:6443'), config: conf });
     });
 
-    test('leaves a configuration without one, and a ConfigMap in another namespace', async () => {
-      await expectUntouched(await apply('clientConnection:\n  # kubeconfig: /old\n  qps: 0\n'));
-      await expectUntouched(await apply(conf, namespace));
+    test('leaves a kubeconfig with a login or a CA of its own, and one in another namespace', async () => {
+      const others = [
+        `${kubeconfig}    client-certificate: /etc/kube-proxy.pem\n`,
+        kubeconfig.replace(`${account}/ca.crt`, '/etc/kubernetes/ca.crt'),
+        kubeconfig.replace('tokenFile', '# tokenFile'),
+      ];
+      for (const text of others) await expectUntouched(await apply({ kubeconfig: text }));
+      await expectUntouched(await apply({ kubeconfig }, namespace));
     });
   });
 });

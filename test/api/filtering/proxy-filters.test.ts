@@ -256,7 +256,7 @@ describe('forwardkubesvctraffic', () => {
     },
   );
 
-  test('leaves the slice of another address family, and does nothing while the hub serves its own certificate', async () => {
+  test('leaves the slice of another address family, and does nothing while the hub has no certificate for the Service', async () => {
     const real = await admin.get(path);
     const flags = { 'tls-cert-file': undefined, 'enabled-resource-filters': undefined, 'serving-cert': 'cluster' };
     await hub.restart(flags);

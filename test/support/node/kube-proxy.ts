@@ -8,9 +8,9 @@ import type { Rig } from './rig.ts';
 
 /**
  * Has kubeadm write kube-proxy's ConfigMap, account and RBAC, and runs its DaemonSet's pod on the node. `config` holds
- * fields of the KubeProxyConfiguration. Returns the pod, and does not wait for it.
+ * fields of the KubeProxyConfiguration, and `moreEnv` variables for its container. Returns the pod, and does not wait for it.
  */
-export async function deployKubeProxy(rig: Rig, config: object = {}) {
+export async function deployKubeProxy(rig: Rig, config: object = {}, moreEnv: object[] = []) {
   const objects = await kubeadmManifests(rig, config);
   const daemonSet = objects.find(({ kind }) => kind === 'DaemonSet');
   for (const object of objects) if (object !== daemonSet) await rig.cluster.admin.create(object);
@@ -19,7 +19,7 @@ export async function deployKubeProxy(rig: Rig, config: object = {}) {
   const { command, env, securityContext } = containers[0];
   const pod = rig.pod(
     { namespace: 'kube-system', name: 'kube-proxy' },
-    { ...spec, container: { env, securityContext } },
+    { ...spec, container: { env: [...env, ...moreEnv], securityContext } },
   );
   const [container] = pod.spec.containers;
   container.command = ['kube-proxy', ...command.slice(1)];

@@ -25,13 +25,14 @@ test('every file in filters/ has its place in the order', () => {
 });
 
 test.each([
-  [{}, ['forwardkubesvctraffic']],
+  [{}, []],
+  [{ tlsCertFile: 'hub.pem' }, ['forwardkubesvctraffic']],
   [{ servingCert: 'cluster' }, []],
   [{ servingCert: 'cluster', disabledResourceFilters: 'rootca,ServiceEnvUpdater' }, ['serviceenv', 'rootca']],
   [{ tlsCertFile: 'hub.pem', enabledResourceFilters: 'forwardkubesvctraffic' }, []],
   [{ workingMode: 'cloud', servingCert: 'cluster' }, ['discardcloudservice', 'forwardkubesvctraffic', 'serviceenv']],
   [{ workingMode: 'cloud', enabledResourceFilters: 'serviceenv,discardcloudservice' }, ['forwardkubesvctraffic']],
-  [{ disabledResourceFilters: 'masterservice' }, ['masterservice', 'inclusterconfig', 'forwardkubesvctraffic']],
+  [{ disabledResourceFilters: 'masterservice' }, ['masterservice', 'inclusterconfig']],
   [{ enableResourceFilter: 'false', enabledResourceFilters: 'serviceenv' }, names],
 ])('%j leaves off %j', async (flags, expected) => {
   expect(await off(flags)).toEqual(expected);
@@ -45,7 +46,10 @@ test.each([
   [{ enabledResourceFilters: 'serviceenv', disabledResourceFilters: 'serviceenvupdater' }, 'serviceenv is in both'],
   [{ disabledResourceFilters: 'rootca' }, 'masterservice cannot run like this: it sends pods to the hub'],
   [{ disabledResourceFilters: 'rootca,masterservice' }, 'serviceenv cannot run like this'],
-  [{ enabledResourceFilters: 'forwardkubesvctraffic' }, 'Use --serving-cert=cluster'],
+  [
+    { enabledResourceFilters: 'forwardkubesvctraffic', disabledResourceFilters: 'rootca,masterservice,serviceenv' },
+    'forwardkubesvctraffic cannot run like this',
+  ],
   [{ hostNetworkServiceAddr: 'fd00::1:443' }, '--host-network-service-addr: "fd00::1:443" is not HOST:PORT'],
 ])('%j is refused', async (flags, message) => {
   await expect(select(flags)).rejects.toMatchObject({

@@ -1,7 +1,9 @@
 import { readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, expect, test } from '@jest/globals';
+import { certificatesIn } from '../../../src/node/pki/key-pair.ts';
 import { type LocalCa, openLocalCa } from '../../../src/node/pki/local-ca.ts';
+import { makeServiceCa, openServiceCa, readServiceCa } from '../../../src/node/pki/service-ca.ts';
 import { attempt, run, tempDir } from '../../support/index.ts';
 import { recordingLog } from './front.ts';
 
@@ -50,4 +52,27 @@ test.each<[string, (pem: string) => string, string[]]>([
   expect(ca).not.toBe(first.ca);
   expect(readFileSync(join(copy, 'ca.crt'), 'utf8')).toBe(ca);
   expect(log.lines[0]).toContain('replaced');
+});
+
+test("the Service's CA vouches for both certificates, leaves the local CA's file alone, and goes with that CA", async () => {
+  const [copy, log] = [copyWith((pem) => pem), recordingLog()];
+  const service = { clusterIP: 'fd00:10:96::1', names: ['kubernetes.default.svc.shop.example'] };
+  const made = await makeServiceCa(copy, first, service, log);
+  expect(openServiceCa(copy, first, log)).toEqual({ ...made, clusterIP: service.clusterIP, since: expect.any(Number) });
+  expect(readServiceCa(copy)).toBe(made.ca);
+  expect(await openLocalCa(copy, addresses, log)).toEqual(first);
+
+  const verify = async (ca: string, { cert }: { cert: string }, check: string) => {
+    writeFileSync(join(copy, 'trusted'), ca);
+    writeFileSync(join(copy, 'chain'), cert);
+    const files = ['-CAfile', join(copy, 'trusted'), '-untrusted', join(copy, 'chain')];
+    const command = ['openssl', 'verify', '-x509_strict', '-purpose', 'sslserver', ...files, ...check.split(' ')];
+    return (await attempt(command, { input: String(certificatesIn(cert)[0]) })).code;
+  };
+  expect(await verify(made.ca, made.serving, `-verify_ip ${service.clusterIP}`)).toBe(0);
+  expect(await verify(made.ca, made.serving, `-verify_hostname ${service.names[0]}`)).toBe(0);
+  for (const ca of [made.ca, first.ca]) expect(await verify(ca, made.bridged, '-verify_ip 169.254.2.1')).toBe(0);
+  expect(await verify(first.ca, made.serving, '-verify_ip 169.254.2.1')).not.toBe(0);
+
+  expect(openServiceCa(copy, await openLocalCa(copy, ['169.254.9.9'], log), log)).toBeUndefined();
 });

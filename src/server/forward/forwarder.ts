@@ -1,0 +1,138 @@
+import type { Socket } from 'node:net';
+import type { Link } from '../../kube/handler.ts';
+import type { Connection, OpenRequest } from '../connections.ts';
+import type { Front } from '../exchange.ts';
+import type { Certificate, Handshakes } from '../handshakes.ts';
+import { COSTS } from '../limits.ts';
+import type { Client, Reason, Unserved } from '../unserved.ts';
+import { peekRecord, serverNameIn } from './client-hello.ts';
+import { type Dialer, Dialers } from './dialers.ts';
+import { type Authority, doubtAbout } from './trust.ts';
+
+const SERVICE_PORT = 443;
+
+/** What the hub can show under one name. `authority` is absent where the cluster's own CA vouches for it. */
+export interface Offer {
+  readonly certificate: Certificate;
+  readonly authority?: Authority;
+}
+
+export interface ForwardOptions {
+  readonly host: string;
+  readonly port: number;
+  readonly link: Link;
+  clusterIP(): string | undefined;
+  /** For a DNS name, or "" for the ClusterIP. */
+  offer(name: string): Offer | undefined;
+  dial(signal: AbortSignal): Promise<Socket>;
+}
+
+type Doubt = { readonly client: Client; readonly reason: Reason };
+
+/**
+ * Takes the connections that were meant for the `kubernetes` Service. Their clients worked without the hub, so one
+ * that may not accept it is relayed to the server byte for byte. With no server to relay to, the hub tries its luck.
+ */
+export class Forwarder {
+  readonly #options: ForwardOptions;
+  readonly #front: Front;
+  readonly #handshakes: Handshakes;
+  readonly #unserved: Unserved;
+  readonly #dialers = new Dialers();
+  /** The last look-up for each address. They run one after another, so a flood delays only its own pod. */
+  readonly #lookups = new Map<string, Promise<Dialer[]>>();
+
+  constructor(options: ForwardOptions, front: Front, handshakes: Handshakes, unserved: Unserved) {
+    this.#options = options;
+    this.#front = front;
+    this.#handshakes = handshakes;
+    this.#unserved = unserved;
+  }
+
+  async accept(connection: Connection): Promise<void> {
+    const { socket, address } = connection;
+    const record = await peekRecord(socket);
+    if (!record) return;
+    const name = serverNameIn(record);
+    const offer = name === undefined ? undefined : this.#options.offer(name);
+    const dialers = await this.#lookUp(connection);
+    const client = dialers[0] ?? { address };
+    const doubt = offer ? await this.#doubt(client, dialers, offer) : { client, reason: 'unknown-name' as const };
+    if (socket.destroyed || (doubt && (await this.#relay(connection, doubt)))) return;
+    await this.#front.turns.wait();
+    if (!offer) this.#unserved.note(client, 'failed', 'unknown-name');
+    if (!offer || socket.destroyed) socket.destroy();
+    else this.#handshakes.begin(connection, client, true, offer.certificate);
+  }
+
+  #lookUp({ socket, address }: Connection): Promise<Dialer[]> {
+    const { host, port, clusterIP } = this.#options;
+    // Cilium rewrites the address in the client's socket itself.
+    const targets = [
+      { host: clusterIP() ?? host, port: SERVICE_PORT },
+      { host, port },
+    ];
+    const find = async (): Promise<Dialer[]> => {
+      await this.#front.turns.wait();
+      return socket.destroyed ? [] : this.#dialers.find(address, socket.remotePort ?? 0, targets);
+    };
+    const lookup = Promise.resolve(this.#lookups.get(address))
+      .then(find)
+      .catch((): Dialer[] => []);
+    this.#lookups.set(address, lookup);
+    return lookup.finally(() => this.#lookups.get(address) === lookup && this.#lookups.delete(address));
+  }
+
+  async #doubt(client: Client, dialers: Dialer[], { authority }: Offer): Promise<Doubt | undefined> {
+    if (dialers.length === 0) {
+      const reason = this.#handshakes.failureOf(client) ?? (authority && 'unknown-process');
+      return reason && { client, reason };
+    }
+    for (const dialer of dialers) {
+      const reason = (authority && (await doubtAbout(dialer, authority))) ?? this.#handshakes.failureOf(dialer);
+      if (reason) return { client: dialer, reason };
+    }
+    return undefined;
+  }
+
+  /** False where no server can be reached. Throws where the pod has too many streams open. */
+  async #relay(connection: Connection, { client, reason }: Doubt): Promise<boolean> {
+    const { connections, quotas } = this.#front;
+    const { socket, address } = connection;
+    // Its token is hidden in its TLS, so its address stands for it.
+    const release = quotas.streams.take(address);
+    const left = new AbortController();
+    const request: OpenRequest = { endless: true, close: () => left.abort(), stop: () => void socket.destroy() };
+    connections.begin(connection, request);
+    const account = connections.budget.open(
+      { address, token: address, cuttable: true, cut: request.stop },
+      COSTS.watch,
+    );
+    connections.budget.enforce();
+    try {
+      const server = await this.#options.dial(left.signal).catch(() => undefined);
+      if (!server) return false;
+      const entry = this.#unserved.note(client, 'relayed', reason);
+      entry.open++;
+      await this.#join(socket, server);
+      entry.open--;
+      return true;
+    } finally {
+      release();
+      account.close();
+      connections.end(connection, request);
+    }
+  }
+
+  /** Resolves when the client's socket has closed. */
+  async #join(client: Socket, server: Socket): Promise<void> {
+    // Over a dead link it would hang for minutes, whereas the hub may be able to serve the next connection.
+    const stopListening = this.#options.link.onChange((online) => online || client.destroy());
+    client.allowHalfOpen = true;
+    server.once('close', () => (server.readableEnded ? client.destroySoon() : client.destroy()));
+    client.pipe(server).pipe(client);
+    if (!client.destroyed) await new Promise((resolve) => client.once('close', resolve));
+    server.destroy();
+    stopListening();
+  }
+}
