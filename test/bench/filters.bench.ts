@@ -25,9 +25,10 @@ const plain = {
 const https = { ports: [{ name: 'https', port: 443 }] };
 const discard = { 'svc.openyurt.io/discard': 'true' };
 const listen = { 'nodeport.openyurt.io/listen': 'other' };
+const account = '/var/run/secrets/kubernetes.io/serviceaccount';
 const proxyData = {
   ...caData,
-  'config.conf': 'clientConnection:\n  kubeconfig: /var/lib/kube-proxy/kubeconfig.conf\n',
+  kubeconfig: `certificate-authority: ${account}/ca.crt\nserver: https://api.example\ntokenFile: ${account}/token\n`,
 };
 const apiServers = {
   ...endpointSlice(
@@ -52,6 +53,7 @@ const cases: [string, keyof typeof plain, object, object?][] = [
   ],
   ['nodeportisolation', 'services', service(named('port', listen), { type: 'NodePort' })],
   ['forwardkubesvctraffic', slices, apiServers, kubernetes],
+  ['noproxy', 'pods', pod(named('proxied'), { env: [{ name: 'NO_PROXY', value: '.svc' }] })],
   ['rootca', 'configmaps', configMap(named('root'), caData), { name: 'kube-root-ca.crt' }],
   ['localendpoints', slices, JSON.parse(JSON.stringify(endpointSlice(named('local'))).replace('node-0', 'edge-1'))],
 ];

@@ -1,3 +1,4 @@
+import type { Meter } from '../../kube/body.ts';
 import type { ApiRequest } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import type { Encoding } from '../../wire/encoding.ts';
@@ -8,7 +9,7 @@ import type { State } from './list.ts';
 import type { Moment } from './moment.ts';
 import type { Selection } from './selection.ts';
 
-const INITIAL_BATCH = 64;
+const INITIAL_BATCH_BYTES = 128 << 10;
 /** The server's shortest, for a watch that sets none. */
 const DEFAULT_TIMEOUT_SECONDS = 1800;
 const LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600;
@@ -22,6 +23,7 @@ export class Cursor {
   #next: number;
   #initial: readonly [string, RawObject][];
   readonly #endsInitial: boolean;
+  readonly #meter: Meter | undefined;
 
   private constructor(state: State, selection: Selection, request: ApiRequest, from: string | undefined, next: number) {
     const { sendInitialEvents, allowWatchBookmarks } = request.options;
@@ -29,6 +31,7 @@ export class Cursor {
     this.#content = state.content;
     this.#selection = selection;
     this.#next = next;
+    this.#meter = request.meter;
     this.#initial = from === undefined && sendInitialEvents !== false ? state.content.entries() : [];
     this.#endsInitial = sendInitialEvents === true && allowWatchBookmarks;
   }
@@ -41,14 +44,36 @@ export class Cursor {
   }
 
   *initialEvents(): Generator<WatchEvent[]> {
-    const { includes, shape, encoding, type } = this.#selection;
-    const all = this.#initial;
-    this.#initial = [];
-    for (let at = 0; at < all.length; at += INITIAL_BATCH) {
-      const selected = all.slice(at, at + INITIAL_BATCH).filter(([key, object]) => includes(key, object));
-      if (selected.length > 0) yield selected.map(([, object]) => new WatchEvent('ADDED', shape(object)));
+    const { encoding, type } = this.#selection;
+    const giveBack = this.lend('state');
+    try {
+      yield* this.#added();
+    } finally {
+      giveBack?.();
     }
     if (this.#endsInitial) yield [bookmark(encoding, type, this.position, true)];
+  }
+
+  /** Counts the view's objects against a pod while its reading alone keeps them in memory. */
+  lend(reads: 'state' | 'changes'): (() => void) | undefined {
+    return this.#content?.lend(this.#meter, reads);
+  }
+
+  *#added(): Generator<WatchEvent[]> {
+    const { includes, shape } = this.#selection;
+    const all = this.#initial;
+    this.#initial = [];
+    let batch: WatchEvent[] = [];
+    let bytes = 0;
+    for (const [key, object] of all) {
+      if (!includes(key, object)) continue;
+      batch.push(new WatchEvent('ADDED', shape(object)));
+      bytes += object.bytes.length;
+      if (bytes < INITIAL_BATCH_BYTES) continue;
+      yield batch;
+      [batch, bytes] = [[], 0];
+    }
+    if (batch.length > 0) yield batch;
   }
 
   /** The events since the last call. Undefined once the view has forgotten some of them. */

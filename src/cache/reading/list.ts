@@ -1,4 +1,4 @@
-import type { ApiResponse } from '../../kube/handler.ts';
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { contentTypeOf } from '../../wire/encoding.ts';
 import { ListBody } from '../../wire/list.ts';
@@ -19,7 +19,13 @@ export function reaches(version: string, moment: Moment): boolean {
 }
 
 /** One page, or all. Undefined where the view does not know the moment that is asked for. */
-export function listFrom(state: State, selection: Selection, moment: Moment, limit: number): ApiResponse | undefined {
+export function listFrom(
+  state: State,
+  selection: Selection,
+  moment: Moment,
+  request: ApiRequest,
+): ApiResponse | undefined {
+  const { limit } = request.options;
   const { content } = state;
   const past = moment.at === 'exactly' ? moment : undefined;
   const before = past ? content.firstAfter(past.version) : content.nextChange;
@@ -41,7 +47,7 @@ export function listFrom(state: State, selection: Selection, moment: Moment, lim
     const [key, object] = entries[at] as [string, RawObject];
     if (!selection.includes(key, object)) continue;
     if (items.length === most) break;
-    items.push(selection.shape(object));
+    items.push(object);
     lastKey = key;
   }
   const counted = at < end && scope.labelSelector === '' && scope.fieldSelector === '';
@@ -54,8 +60,13 @@ export function listFrom(state: State, selection: Selection, moment: Moment, lim
   return {
     status: 200,
     headers: { 'content-type': contentTypeOf(encoding) },
-    body: ListBody.of(encoding, head, items),
+    body: ListBody.of(encoding, head, shaped(items, selection), request.meter, content),
   };
+}
+
+/** One at a time, since a new shape is a copy. */
+function* shaped(items: RawObject[], { shape }: Selection): Generator<RawObject> {
+  for (const item of items) yield shape(item);
 }
 
 /** The index of the first entry whose key is not below this one. */

@@ -23,10 +23,15 @@ export async function* offlineWatch(
   const deadline = deadlineOf(request);
   yield* cursor.initialEvents();
   const missed = cursor.take();
-  cursor.close();
   if (!missed) return;
   // An event's bytes are a slice of the whole view's.
-  yield missed.splice(0);
+  const giveBack = cursor.lend('changes');
+  cursor.close();
+  try {
+    yield missed;
+  } finally {
+    giveBack?.();
+  }
   if (!(await until(() => link.online, link, deadline - performance.now(), request.signal))) return;
   await sleep(Math.random() * RETURN_SPREAD_MS);
 

@@ -85,8 +85,7 @@ export class Offline {
       const content = view.head.behind ? undefined : (await views.content(holder)) && holder.content;
       if (!content) return undefined;
       const newer = this.#contradicting(asked, candidate, content);
-      if (newer.length > 0 && !(request.verb !== 'get' && isKubelet(asked) && isBootList(holder.head.subject)))
-        continue;
+      if (newer.length > 0 && !asksForBootList(asked, holder)) continue;
       let verdict: Verdict;
       if (holder.head.reply) verdict = { ...holder.head.reply, body: (content.get('') as RawObject).bytes };
       else if (request.verb === 'get') verdict = this.#get(asked, candidate, content, lacking);
@@ -186,7 +185,7 @@ export class Offline {
       if (same && !head.drifting && !request.rehearsal) this.#parts.views.fallBehind(view);
       if (moment.at !== 'after') return 'unsafe';
     }
-    if (request.verb === 'list') return listFrom(state, selection, moment, request.options.limit) ?? 'unknown';
+    if (request.verb === 'list') return listFrom(state, selection, moment, request) ?? 'unknown';
     if (state.version === '') return 'unknown';
     const cursor = Cursor.open(state, selection, moment, request);
     const { encoding } = selection;
@@ -203,6 +202,10 @@ function ownFirst(asked: Asked, candidates: Candidate[]): Candidate[] {
   if (!isKubelet(asked) && !isHubsOwn(asked)) return candidates;
   const own = candidates.filter(({ view }) => view.head.subject.agent === asked.agent);
   return own.length > 0 || asked.scope.resource === 'pods' ? own : candidates;
+}
+
+function asksForBootList(asked: Asked, { head: { subject } }: View): boolean {
+  return asked.request.verb !== 'get' && isKubelet(asked) && isBootList(subject) && covers(asked.scope, subject.scope);
 }
 
 function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Candidate): number {

@@ -15,8 +15,9 @@ export type Overlay = ReadonlyMap<string, RawObject | undefined>;
  * watch has caught up with that. So what it has seen since is laid over the list, where any other would be refused.
  */
 export function isBootList(subject: Subject): boolean {
-  const { group, resource } = subject.scope;
-  return isKubelet(subject) && subject.verb === 'list' && group === '' && (resource === 'pods' || resource === 'nodes');
+  const { group, resource, namespace, name, labelSelector } = subject.scope;
+  const whole = resource === 'nodes' || (resource === 'pods' && namespace + name + labelSelector === '');
+  return isKubelet(subject) && subject.verb === 'list' && group === '' && whole;
 }
 
 /** The objects come from the copies that gets and writes have left. One that has none stays as the list has it. */

@@ -146,6 +146,7 @@ class WatchRecorder {
       this.#backlog.events.push(...events);
       for (const { object } of events) this.#backlog.bytes += object.bytes.length;
       if (this.#backlog.bytes > MAX_BACKLOG_BYTES) this.#backlog = undefined;
+      this.#request.meter?.hold(this, this.#backlog?.bytes ?? 0);
     }
     if (!this.#mending) void this.#mend();
   }
@@ -169,6 +170,7 @@ class WatchRecorder {
           if (error instanceof UnreachableError) pace.forgive(this.#id);
         }
         this.#backlog = undefined;
+        this.#request.meter?.hold(this, 0);
         if (inStep()) break;
       }
       await sleep(WAIT_MS, undefined, { signal, ref: false }).catch(() => {});

@@ -9,7 +9,7 @@ export type Whole = ApiResponse & { body: Buffer };
  * client nothing.
  */
 export function whenWhole(response: ApiResponse, limit: number, take: (whole: Whole | undefined) => void): ApiResponse {
-  const { body, headers } = response;
+  const { body, headers, meter } = response;
   if (Buffer.isBuffer(body) && headers['content-encoding'] === undefined) {
     take(response as Whole);
     return response;
@@ -21,10 +21,12 @@ export function whenWhole(response: ApiResponse, limit: number, take: (whole: Wh
       size += chunk.length;
       if (size <= limit) chunks.push(chunk);
       else chunks = [];
+      meter?.hold(response, size <= limit ? size : 0);
       yield chunk;
     }
     const whole = size <= limit ? bufferResponse({ ...response, body: Buffer.concat(chunks) }, limit) : undefined;
     take(await whole?.catch(() => undefined));
+    meter?.hold(response, 0);
   }
   // Without its length the client waits for the end of the stream, by when `take` has run.
   return { ...response, headers: { ...headers, 'content-length': undefined }, body: passing() };

@@ -28,7 +28,7 @@ export async function* sharedWatch(
     alert();
   };
   const timer = setTimeout(end, deadlineOf(request) - performance.now());
-  const stops = [content.onChange(alert), shared.onChange(alert)];
+  const stops = [content.onChange(alert), shared.onChange(alert), content.lend(request.meter, 'changes')];
   signal.addEventListener('abort', end);
   shared.readers++;
   try {

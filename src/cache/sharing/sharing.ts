@@ -190,7 +190,7 @@ export class Sharing {
     const selection = select(head, scope, form);
     if (!content || !selection) return undefined;
     const state = { content, version: head.resourceVersion };
-    if (request.verb === 'list') return listFrom(state, selection, moment, request.options.limit);
+    if (request.verb === 'list') return listFrom(state, selection, moment, request);
     const cursor =
       (moment.at === 'after' || reaches(state.version, moment)) && Cursor.open(state, selection, moment, request);
     return cursor ? watchResponse(encoding, sharedWatch(shared, view, content, cursor, request)) : undefined;

@@ -29,11 +29,13 @@ const poolScopeResources: Setting<Resource[]> = {
 };
 
 export const cacheSettings = {
-  cacheAgents: list('Agents to cache besides kubelet, kube-proxy, CoreDNS and the other defaults; * for all.'),
+  cacheAgents: list(
+    'Agents to cache besides kubelet, kube-proxy, CoreDNS and the other defaults; * for all, and -NAME for one less.',
+  ),
   cacheServiceAccounts: listOf(account, 'Service accounts to cache whatever their User-Agent.'),
   cacheMaxSize: size("Limit for the views on disk, compressed. The least used go first, and kubelet's last.", '256Mi'),
   cacheKeyFile: path(
-    'File with the key that seals the cache, 32 bytes or more. Without it, a key is made beside the cache.',
+    'File with the key that seals the cache, 32 bytes or more. Without it, the hub makes a key, which install seals where there is a TPM.',
   ),
   kubeletRootDir: path(
     "kubelet's --root-dir, to check a cached pod list against the pods on disk.",
