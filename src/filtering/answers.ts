@@ -1,28 +1,20 @@
 import { type ApiRequest, type ApiResponse, type Handler, header } from '../kube/handler.ts';
+import { keyOf } from '../kube/objects.ts';
 import { qualifiedName, type Target } from '../kube/request.ts';
 import { failure, statusResponse } from '../kube/status.ts';
-import { contentTypeOf, formatOf, parseAccept } from '../wire/encoding.ts';
+import { type Encoding, formatOf } from '../wire/encoding.ts';
 import { bufferResponse, frameList, frameWatch } from '../wire/framing.ts';
-import { readObject } from '../wire/raw-object.ts';
+import { type RawObject, readObject } from '../wire/raw-object.ts';
 import { WatchBody } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import { FilteredWatch, type Lane } from './filtered-watch.ts';
+import type { Hidden } from './hidden-objects.ts';
 
 /** The subresources whose answers are the object itself, rather than a Scale, a Binding or a log. */
 const WHOLE_OBJECT = new Set(['', 'status', 'ephemeralcontainers', 'resize', 'approval', 'finalize']);
 
 export function carriesObjects({ subresource }: Target): boolean {
   return WHOLE_OBJECT.has(subresource);
-}
-
-/** Offers the server only what the chain can rewrite. Clients decode by Content-Type, and all of them read JSON. */
-export function acceptingRewritable(request: ApiRequest, jsonOnly: boolean): ApiRequest {
-  const ranges = parseAccept(header(request.headers, 'accept'));
-  const usable = ranges.filter(({ encoding, as }) => as !== '' || encoding === 'json' || (encoding && !jsonOnly));
-  if (usable.length === ranges.length) return request;
-  const texts = usable.map(({ text }) => text);
-  if (usable.every(({ as }) => as !== '')) texts.push(contentTypeOf('json'));
-  return { ...request, headers: { ...request.headers, accept: texts.join(', ') } };
 }
 
 export function filterAnswer(
@@ -43,15 +35,21 @@ export function filterAnswer(
 }
 
 function filterList(request: ApiRequest, response: ApiResponse, lane: Lane): ApiResponse {
-  const history = lane.history();
-  const list = history && frameList(response);
+  const [history, chain] = [lane.history(), lane.chain()];
+  const list = (history || !chain.idle) && frameList(response);
   if (!list) return response;
-  const chain = lane.chain();
-  const body = (chain.idle ? list.body : list.body.rewrite((item) => chain.apply(item))).observe({
+  const hidden: Hidden[] = [];
+  const rewrite = (item: RawObject): RawObject | undefined => {
+    const filtered = chain.apply(item);
+    if (!filtered) hidden.push([keyOf(item.meta), item.meta.resourceVersion]);
+    return filtered;
+  };
+  const body = (chain.idle ? list.body : list.body.rewrite(rewrite)).observe({
     items: () => {},
     end: ({ resourceVersion }) => {
-      history.listed(resourceVersion, request.options.resourceVersion);
-      history.served(chain, resourceVersion);
+      history?.listed(resourceVersion, request.options.resourceVersion);
+      history?.served(chain, resourceVersion);
+      if (request.verb === 'list') lane.snapshots.save(chain, request, resourceVersion, hidden);
     },
   });
   return { ...list, body };
@@ -61,11 +59,21 @@ async function filterObject(request: ApiRequest, response: ApiResponse, chain: C
   const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
   if (chain.idle || !encoding || response.status >= 300) return response;
   const whole = await bufferResponse(response);
-  const object = readObject(encoding, whole.body);
+  const object = objectIn(encoding, whole.body);
+  if (!object) return whole;
   const filtered = chain.apply(object);
   if (filtered && filtered !== object) return { ...whole, body: filtered.standalone() };
   // A write has happened, and a 404 would deny it.
   return filtered || request.verb !== 'get' ? whole : notFound(request.target as Target);
+}
+
+/** Undefined for a body that is no object, which an aggregated API may send. */
+export function objectIn(encoding: Encoding, body: Buffer): RawObject | undefined {
+  try {
+    return readObject(encoding, body);
+  } catch {
+    return undefined;
+  }
 }
 
 function notFound(target: Target): ApiResponse {

@@ -5,7 +5,7 @@ import { contentTypeOf, type Encoding } from '../wire/encoding.ts';
 import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { listRequest } from '../wire/relist.ts';
-import { WatchEvent } from '../wire/watch.ts';
+import { bookmark, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import type { Lane } from './filtered-watch.ts';
 import type { Past } from './history.ts';
@@ -13,13 +13,22 @@ import type { Past } from './history.ts';
 export interface OpenWatch {
   readonly request: ApiRequest;
   readonly encoding: Encoding;
+  /** The newest resourceVersion that has passed. */
   readonly position: string;
+  /** That of the client's last event, from which it would resume. */
+  readonly lastSent: string;
 }
 
 /** An event as if the server had sent it, and what the chain makes of it. */
 export interface Correction {
   readonly original: WatchEvent;
   readonly filtered: WatchEvent;
+}
+
+export interface Round {
+  readonly corrections: Correction[];
+  /** The object of the client's last event, if the client still sees it. */
+  readonly last: RawObject | undefined;
 }
 
 const unseen = (): void => {};
@@ -37,20 +46,30 @@ export async function findCorrections(
   watch: OpenWatch,
   pasts: readonly Past[],
   chain: Chain,
-): Promise<Correction[]> {
+): Promise<Round> {
   const { resource, ledger } = lane;
 
+  let last: RawObject | undefined;
+
   function correctionOf(item: RawObject): Correction | [] {
+    const { resourceVersion } = item.meta;
     // The watch is about to deliver a newer one itself.
-    if (compareVersions(item.meta.resourceVersion, watch.position) > 0) return [];
+    if (compareVersions(resourceVersion, watch.position) > 0) return [];
     const now = chain.apply(item);
-    const before = pasts.flatMap((past) => (past ? [past.apply(item, unseen)] : []));
-    const unknown = before.length < pasts.length;
-    if (before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return [];
-    const version = ledger.spell(watch.position, resource, item, chain.fingerprint);
+    if (resourceVersion === watch.lastSent) last = now;
+    // Users' filters cannot say what they made of an object that is in protobuf now.
+    const known = pasts.filter(
+      (past): past is Chain => past !== undefined && !(past.needsJson && item.encoding !== 'json'),
+    );
+    const before = known.map((past) => past.apply(item, unseen));
+    const unknown = known.length < pasts.length;
+    if (now && before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return [];
     const neverSeen = !unknown && before.every((then) => then === undefined);
     const original = new WatchEvent(neverSeen ? 'ADDED' : 'MODIFIED', item);
-    const filtered = new WatchEvent(now ? original.type : 'DELETED', (now ?? item).withResourceVersion(version));
+    // As on the server, a deletion carries the version at which it happens.
+    const filtered = now
+      ? new WatchEvent(original.type, now)
+      : new WatchEvent('DELETED', item.withResourceVersion(watch.position));
     return { original, filtered };
   }
 
@@ -63,12 +82,35 @@ export async function findCorrections(
       throw new StatusError(response.status, '', `listing ${resource} again gave HTTP ${response.status}`);
     }
     const corrections: Correction[] = [];
+    last = undefined;
     const head = await list.body.read((batch) => corrections.push(...batch.flatMap(correctionOf)));
     if (compareVersions(head.resourceVersion, watch.position) < 0) continue;
     lane.history()?.listed(head.resourceVersion);
-    return corrections;
+    return { corrections, last };
   }
   throw new Error(`the list of ${resource} is behind its watch`);
+}
+
+/**
+ * The events that deliver corrections. An informer tells its handlers only of a version that differs from the one it
+ * holds, yet it must end up with the object's own, or its updates would conflict. So a changed object is sent under
+ * another version first, and then under its own. The last event takes the client back to where it was.
+ */
+export function deliver(changes: readonly WatchEvent[], watch: OpenWatch, last: RawObject | undefined): WatchEvent[] {
+  const { request, encoding, position } = watch;
+  const versionOf = ({ object }: WatchEvent): string => object.meta.resourceVersion;
+  const announcements = changes.flatMap((event) => {
+    if (event.type !== 'MODIFIED') return event.type === 'DELETED' ? event : [];
+    // Never a later version: a client that resumed from there would miss an event.
+    const other = versionOf(event) === position && /^\d+$/.test(position) ? String(BigInt(position) - 1n) : position;
+    return new WatchEvent('MODIFIED', event.object.withResourceVersion(other));
+  });
+  const real = changes.filter(({ type }) => type !== 'DELETED');
+  const events = [...announcements, ...real.sort((a, b) => compareVersions(versionOf(a), versionOf(b)))];
+  const end = events.at(-1);
+  if (!end || compareVersions(versionOf(end), watch.lastSent) >= 0) return events;
+  if (request.options.allowWatchBookmarks) return [...events, bookmark(encoding, end.object.type, position)];
+  return last ? [...events, new WatchEvent('MODIFIED', last)] : events;
 }
 
 function sameOutput(a: RawObject | undefined, b: RawObject | undefined): boolean {

@@ -1,21 +1,28 @@
-import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
-import { keyOf } from '../kube/objects.ts';
+import type { ApiRequest, Handler } from '../kube/handler.ts';
 import { compareVersions, namesVersion } from '../kube/resource-version.ts';
 import { StatusError } from '../kube/status.ts';
-import { type Encoding, parseAccept } from '../wire/encoding.ts';
+import type { Encoding } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { endsInitialEvents, expiredEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
+import { endsInitialEvents, expiredEvent, UnreadableEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
-import { findCorrections } from './corrections.ts';
+import { deliver, findCorrections } from './corrections.ts';
+import { isPartial } from './encodings.ts';
+import { HiddenObjects, type HiddenSnapshots } from './hidden-objects.ts';
 import type { History, Past } from './history.ts';
 import type { Ledger } from './ledger.ts';
+import type { ResumePoints } from './resume-points.ts';
 
 /** One agent's dealings with one resource, as they are whenever they are asked for. */
 export interface Lane {
   readonly resource: string;
   readonly ledger: Ledger;
+  readonly snapshots: HiddenSnapshots;
+  readonly resumePoints: ResumePoints;
   history(): History | undefined;
+  /** The filters that can work in the answer's encoding. */
   chain(): Chain;
+  /** Some filter is left out for want of JSON, which the server could give now. */
+  wantsJson(): boolean;
   /** Undefined when the chain's inputs are there already. */
   loaded(): Promise<void> | undefined;
   /** The listener is called when `chain` may give another. Returns the function that stops the calls. */
@@ -33,11 +40,15 @@ export class FilteredWatch {
   readonly #next: Handler;
   readonly #lane: Lane;
   readonly #encoding: Encoding;
-  /** The objects that the client is known not to have. */
-  readonly #hidden = new Set<string>();
+  readonly #hidden: HiddenObjects;
   #chain: Chain;
   /** The newest resourceVersion that has passed. */
   #position: string;
+  /** The version that the client was at when the events began, and the one that it is at now. */
+  #start: string;
+  #lastSent: string;
+  /** `#owed` takes account of what the store told when it opened late. */
+  #restored: boolean;
   /** A streaming list is one answer, so one chain makes all of it. */
   #listing: boolean;
   /** The chains whose output the client may still hold. */
@@ -60,12 +71,18 @@ export class FilteredWatch {
     this.#position = namesVersion(resourceVersion) && !this.#listing ? resourceVersion : '';
     this.#owed = (namesVersion(resourceVersion) && lane.history()?.pastsOf(resourceVersion, this.#chain)) || [];
     this.#unfiltered = this.#chain.idle && this.#owed.length === 0;
+    this.#start = this.#position;
+    this.#lastSent = this.#position;
+    this.#restored = lane.history()?.restored ?? false;
+    const continues = this.#position !== '' && !this.#chain.idle && this.#owed.length === 0 && !isPartial(request);
+    this.#hidden = new HiddenObjects(continues ? lane.snapshots.at(this.#chain, request, this.#position) : []);
   }
 
   async *events(body: WatchBody): AsyncGenerator<WatchEvent[]> {
     const source = body.events[Symbol.asyncIterator]();
     const stop = this.#lane.onChange(() => this.#nudge());
     this.#chain.readers++;
+    let readable = false;
     let reading: Promise<IteratorResult<WatchEvent[]>> | undefined;
     try {
       for (;;) {
@@ -83,6 +100,12 @@ export class FilteredWatch {
         if (result.done) return;
         reading = undefined;
         const batch = this.#filter(result.value);
+        const last = batch.at(-1);
+        readable ||= result.value.some((event) => !(event instanceof UnreadableEvent));
+        // What never was a watch passes. In one that breaks, the rest may hold objects that a filter must not let by.
+        if (readable && last instanceof UnreadableEvent && !this.#chain.idle) {
+          return yield [...batch.slice(0, -1), new WatchEvent('ERROR', last.object)];
+        }
         if (batch.length > 0) yield batch;
       }
     } finally {
@@ -90,6 +113,9 @@ export class FilteredWatch {
       clearTimeout(this.#pause);
       this.#chain.readers--;
       this.#record();
+      if (!this.#listing && this.#owed.length === 0) {
+        this.#lane.snapshots.save(this.#chain, this.#request, this.#lastSent, this.#hidden.all);
+      }
       // It waits for a pending read, which only the request's signal ends.
       source.return?.().catch(() => {});
     }
@@ -107,28 +133,24 @@ export class FilteredWatch {
       if (compareVersions(version, this.#position) > 0) this.#position = version;
       if (this.#listing && endsInitialEvents(event)) {
         this.#listing = false;
+        this.#start = version;
         this.#lane.history()?.listed(version);
       }
       const passes = event.type === 'BOOKMARK' || event.type === 'ERROR';
       const sent = passes ? event : this.#visible(event, this.#chain.idle ? event : this.#chain.applyToEvent(event));
-      if (sent) result.push(sent);
+      if (!sent) continue;
+      result.push(sent);
+      if (version !== '') this.#lastSent = version;
+      this.#hidden.movedOn();
     }
     this.#record();
     return result;
   }
 
-  /** A client hears once that an object is gone, and that it is new when it comes out of hiding. */
   #visible(original: WatchEvent, filtered: WatchEvent): WatchEvent | undefined {
-    const deleted = original.type === 'DELETED';
     if (filtered !== original) this.#unfiltered = false;
-    if (deleted) this.#lane.gone(original.object);
-    if (this.#hidden.size === 0 && (deleted || filtered.type !== 'DELETED')) return filtered;
-    const key = keyOf(original.object.meta);
-    const absent = this.#hidden.delete(key) || original.type === 'ADDED';
-    if (filtered.type === 'ADDED') return filtered;
-    if (filtered.type === 'MODIFIED') return absent ? new WatchEvent('ADDED', filtered.object) : filtered;
-    if (!deleted) this.#hidden.add(key);
-    return absent ? undefined : filtered;
+    if (original.type === 'DELETED') this.#lane.gone(original.object);
+    return this.#hidden.visible(original, filtered);
   }
 
   #record(): void {
@@ -141,17 +163,22 @@ export class FilteredWatch {
     await this.#lane.loaded();
     this.#changed = false;
     this.#adopt(this.#lane.chain());
-    // No chain changes a Table or bare metadata.
-    const partial = Boolean(parseAccept(header(this.#request.headers, 'accept'))[0]?.as);
-    if (!partial && this.#chain.needsJson && this.#encoding !== 'json') return [this.#expired()];
+    this.#heedLateStore();
+    const partial = isPartial(this.#request);
+    if (this.#lane.wantsJson()) return [this.#expired()];
     if (partial || this.#position === '' || (this.#unfiltered && this.#chain.idle)) this.#owed = [];
     if (this.#owed.length === 0) return [];
     try {
-      const question = { request: this.#request, encoding: this.#encoding, position: this.#position };
-      const found = await findCorrections(this.#next, this.#lane, question, this.#owed, this.#chain);
+      const lastSent = this.#lastSent;
+      const watch = { request: this.#request, encoding: this.#encoding, position: this.#position, lastSent };
+      const { corrections, last } = await findCorrections(this.#next, this.#lane, watch, this.#owed, this.#chain);
       this.#owed = [];
       this.#pauseMs = ROUND_EVERY_MS;
-      const events = found.flatMap(({ original, filtered }) => this.#visible(original, filtered) ?? []);
+      const changes = corrections.flatMap(({ original, filtered }) => this.#visible(original, filtered) ?? []);
+      const events = deliver(changes, watch, last);
+      const versions = events.map(({ object }) => object.meta.resourceVersion);
+      const older = versions.filter((version) => compareVersions(version, lastSent) < 0);
+      this.#lane.resumePoints.note(this.#request, this.#start, lastSent, older);
       this.#unfiltered ||= this.#chain.idle;
       return events;
     } catch (error) {
@@ -169,9 +196,20 @@ export class FilteredWatch {
     }
   }
 
+  #heedLateStore(): void {
+    const history = this.#lane.history();
+    if (this.#restored || !history?.restored) return;
+    this.#restored = true;
+    const { resourceVersion } = this.#request.options;
+    const pasts = namesVersion(resourceVersion) ? history.pastsOf(resourceVersion, this.#chain) : [];
+    this.#owed.push(...pasts);
+    this.#unfiltered &&= pasts.length === 0;
+  }
+
   #adopt(chain: Chain): void {
     if (chain.fingerprint !== this.#chain.fingerprint) {
       this.#record();
+      this.#hidden.chainChanged(this.#position);
       // Corrections that keep failing must not keep every chain alive.
       this.#owed = this.#owed.length < 8 ? [...this.#owed, this.#chain] : [undefined];
     }

@@ -3,17 +3,21 @@ import { ENDPOINT_SLICES } from '../kube/objects.ts';
 import { qualifiedName, withQuery } from '../kube/request.ts';
 import type { Log, Metric, Observable } from '../telemetry.ts';
 import { VERSION } from '../version.ts';
-import { acceptingRewritable, carriesObjects, filterAnswer } from './answers.ts';
-import type { Address, Filter, Forwarding, Hub, InputName } from './api.ts';
-import { Chain, needsJson, type Witness } from './chain.ts';
+import { expiredEvent, watchResponse } from '../wire/watch.ts';
+import { carriesObjects, filterAnswer } from './answers.ts';
+import type { Address, Context, Filter, Forwarding, Hub, InputName } from './api.ts';
+import { Chain, type Witness } from './chain.ts';
+import { Encodings, isJsonOnly, suitsAllFilters } from './encodings.ts';
 import type { Lane } from './filtered-watch.ts';
 import { fingerprintOf } from './fingerprint.ts';
+import { HiddenSnapshots } from './hidden-objects.ts';
 import { Histories, type History, type Memory } from './history.ts';
 import { LiveInputs } from './inputs.ts';
 import { Ledger } from './ledger.ts';
 import { CONFIG_MAP, followLiveSettings, type LiveSettings } from './live-settings.ts';
 import { LocalPods } from './local-pods.ts';
 import { type FilteringReport, FilterRecord } from './record.ts';
+import { AMBIGUOUS, ResumePoints } from './resume-points.ts';
 import { filtersFor, type Selected } from './selection.ts';
 
 export interface FilteringOptions {
@@ -42,6 +46,11 @@ interface Lineup {
   chain?: Chain | undefined;
 }
 
+/** Raise it when clients must be corrected once more after an upgrade. Under 1, corrections had versions like `0209`. */
+const CORRECTIONS_FORMAT = 2;
+const ALWAYS_ONLINE: Link = { online: true, onChange: () => () => {} };
+const FORGETFUL: Memory = { table: () => new Map() };
+
 /** The filter chain as a stage. Inputs are read through the handler that `stage` is given. */
 export class Filtering implements Observable<FilteringReport> {
   readonly #options: FilteringOptions;
@@ -50,6 +59,10 @@ export class Filtering implements Observable<FilteringReport> {
   readonly #record: FilterRecord;
   readonly #histories: Histories;
   readonly #ledger: Ledger;
+  readonly #snapshots: HiddenSnapshots;
+  readonly #resumePoints: ResumePoints;
+  readonly #encodings: Encodings;
+  readonly #link: Link;
   readonly #inputs: LiveInputs;
   readonly #localPods: LocalPods | undefined;
   readonly #closing = new AbortController();
@@ -65,10 +78,14 @@ export class Filtering implements Observable<FilteringReport> {
     this.#options = options;
     this.#selection = selection;
     this.#hub = { ...hub, hostNetworkService: options.hostNetworkServiceAddr, poolTopology };
-    this.#memory = options.store ?? { table: <T>(): Map<string, T> => new Map() };
+    this.#memory = options.store ?? FORGETFUL;
     this.#record = new FilterRecord(options.log);
-    this.#histories = new Histories(this.#memory);
+    this.#histories = new Histories(this.#memory, () => this.#changed());
     this.#ledger = new Ledger(this.#memory);
+    this.#snapshots = new HiddenSnapshots(this.#memory);
+    this.#resumePoints = new ResumePoints(this.#memory);
+    this.#link = link ?? ALWAYS_ONLINE;
+    this.#encodings = new Encodings(this.#memory, this.#link);
     this.#inputs = new LiveInputs({
       next: (request): Promise<ApiResponse> => this.#next(request),
       hub: this.#hub,
@@ -85,6 +102,12 @@ export class Filtering implements Observable<FilteringReport> {
   readonly stage: Stage = (next) => {
     const { namespace, selection } = this.#options;
     this.#next = next;
+    const stop = this.#link.onChange((online) => {
+      if (!online || !this.#selection.some(isJsonOnly)) return;
+      void this.#encodings.refill(next);
+      this.#changed();
+    });
+    this.#closing.signal.addEventListener('abort', stop);
     if (namespace === undefined) this.#apply({ selection, cacheAgents: [], mistakes: [] });
     else {
       followLiveSettings({
@@ -101,9 +124,17 @@ export class Filtering implements Observable<FilteringReport> {
       const { target } = request;
       const resource = target ? qualifiedName(target) : '';
       const concerned = target && this.#histories.tracks(resource) && carriesObjects(target);
-      return concerned ? this.#handle(request, resource) : next(request);
+      const localPods = resource === 'pods' ? this.#localPods : undefined;
+      const send: Handler = localPods ? (it): Promise<ApiResponse> => localPods.overhear(it, next) : next;
+      return concerned ? this.#handle(request, resource, send) : send(request);
     };
   };
+
+  /** For what the cache reads by itself in an agent's name: the request, in the encoding that the agent's filters need. */
+  accepting(request: ApiRequest): ApiRequest {
+    const { target, agent } = request;
+    return target ? this.#encodings.accepting(request, this.#lineup(qualifiedName(target), agent).selected) : request;
+  }
 
   /** Whether the certificate that the hub serves now is one that the cluster signed. */
   setClusterSigned(signed: boolean): void {
@@ -115,7 +146,11 @@ export class Filtering implements Observable<FilteringReport> {
   }
 
   report(): FilteringReport {
-    return { ...this.#record.report(this.#selection), correctingEndpoints: this.#localPods?.holding ?? false };
+    return {
+      ...this.#record.report(this.#selection),
+      waiting: this.#encodings.waiting(this.#selection),
+      correctingEndpoints: this.#localPods?.holding ?? false,
+    };
   }
 
   metrics(): Metric[] {
@@ -127,26 +162,58 @@ export class Filtering implements Observable<FilteringReport> {
     this.#localPods?.close();
   }
 
-  async #handle(asked: ApiRequest, resource: string): Promise<ApiResponse> {
-    const { filters, inputs } = this.#lineup(resource, asked.agent);
-    const version = asked.options.resourceVersion;
-    let request = filters.length > 0 ? acceptingRewritable(asked, needsJson(filters)) : asked;
-    // A client may resume from a correction, whose version has leading zeros.
-    if (/^0+[1-9]/.test(version)) request = withQuery(request, { resourceVersion: version.replace(/^0+/, '') });
-    this.#inputs.need(inputs);
-    const listener = resource === 'pods' ? this.#localPods : undefined;
-    const response = await (listener ? listener.overhear(request, this.#next) : this.#next(request));
+  async #handle(asked: ApiRequest, resource: string, send: Handler): Promise<ApiResponse> {
+    const { agent, rehearsal } = asked;
+    const position = rehearsal ? undefined : this.#resumePoints.positionOf(asked);
+    if (position === AMBIGUOUS) {
+      return watchResponse('json', [
+        expiredEvent('json', "the watch was cut during outpost's corrections; list again"),
+      ]);
+    }
+    // Older hubs left clients with versions like `0209`.
+    const resourceVersion = position ?? asked.options.resourceVersion.replace(/^0+(?=[1-9])/, '');
+    const placed = resourceVersion === asked.options.resourceVersion ? asked : withQuery(asked, { resourceVersion });
+    const { selected, inputs } = this.#lineup(resource, agent);
+    const request = this.#encodings.accepting(placed, selected);
+    if (!rehearsal) this.#inputs.need(inputs);
+    const everFiltered = this.#histories.of(resource, agent) !== undefined;
+    const response = await (everFiltered ? this.#encodings.send(placed, request, send) : send(request));
     if (response.status >= 300) return response;
+    const json = suitsAllFilters(request, response);
+    if (rehearsal) return filterAnswer(request, response, this.#rehearsalLane(resource, agent, json), this.#next);
+    if (this.#link.online && !response.headers['cache-status']) this.#encodings.inForce(this.#selection);
+    if (everFiltered) this.#encodings.answered(request, selected, response);
     if (inputs.length > 0) await this.#inputs.loaded(inputs);
-    return filterAnswer(request, response, this.#lane(resource, request), this.#next);
+    return filterAnswer(request, response, this.#lane(resource, agent, json), this.#next);
   }
 
-  #lane(resource: string, { agent }: ApiRequest): Lane {
+  /** Filters as an outage would, and leaves no trace. */
+  #rehearsalLane(resource: string, agent: string, json: boolean): Lane {
+    const ignore = (): undefined => {};
+    const chain = new Chain(this.#lineup(resource, agent, json).filters, this.#context(resource), '', ignore);
+    return {
+      resource,
+      ledger: new Ledger(FORGETFUL),
+      snapshots: new HiddenSnapshots(FORGETFUL),
+      resumePoints: new ResumePoints(FORGETFUL),
+      history: ignore,
+      chain: (): Chain => chain,
+      wantsJson: (): boolean => false,
+      loaded: ignore,
+      onChange: (): (() => void) => ignore,
+      gone: ignore,
+    };
+  }
+
+  #lane(resource: string, agent: string, json: boolean): Lane {
     return {
       resource,
       ledger: this.#ledger,
+      snapshots: this.#snapshots,
+      resumePoints: this.#resumePoints,
       history: (): History | undefined => this.#histories.of(resource, agent),
-      chain: (): Chain => this.#chain(resource, this.#lineup(resource, agent)),
+      chain: (): Chain => this.#chain(resource, this.#lineup(resource, agent, json)),
+      wantsJson: (): boolean => !json && this.#link.online && this.#lineup(resource, agent).selected.some(isJsonOnly),
       loaded: (): Promise<void> | undefined => {
         const { inputs } = this.#lineup(resource, agent);
         this.#inputs.need(inputs);
@@ -163,8 +230,9 @@ export class Filtering implements Observable<FilteringReport> {
     };
   }
 
-  #lineup(resource: string, agent: string): Lineup {
-    const selected = filtersFor(this.#selection, resource, agent);
+  /** Without JSON, the filters that need it are left out. */
+  #lineup(resource: string, agent: string, json = true): Lineup {
+    const selected = filtersFor(this.#selection, resource, agent).filter((it) => json || !isJsonOnly(it));
     const key = selected.reduce((text, { filter }) => `${text} ${filter.name}`, resource);
     let lineup = this.#lineups.get(key);
     if (!lineup) {
@@ -179,6 +247,7 @@ export class Filtering implements Observable<FilteringReport> {
     if (lineup.chain) return lineup.chain;
     const { selected, filters, inputs } = lineup;
     const fingerprint = fingerprintOf([
+      CORRECTIONS_FORMAT,
       filters.length > 0 && [VERSION, this.#hub],
       selected.map(({ filter, source }) => [filter.name, source]),
       inputs.map((name) => this.#inputs.fingerprint(name)),
@@ -188,8 +257,12 @@ export class Filtering implements Observable<FilteringReport> {
       if (result === 'changed' || result === 'hidden') this.#ledger.add(resource, object);
       if (filter.inputs?.includes('localPods')) this.#localPods?.noticed(object, result === 'changed');
     };
-    lineup.chain = new Chain(filters, { ...this.#inputs.values, hub: this.#hub, resource }, fingerprint, witness);
+    lineup.chain = new Chain(filters, this.#context(resource), fingerprint, witness);
     return lineup.chain;
+  }
+
+  #context(resource: string): Context<InputName> {
+    return { ...this.#inputs.values, hub: this.#hub, resource };
   }
 
   #apply({ selection, cacheAgents, mistakes }: LiveSettings): void {

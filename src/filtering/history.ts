@@ -3,7 +3,12 @@ import type { Chain } from './chain.ts';
 
 /** Small records that outlive the process. After changing a value, `set` it again. */
 export interface Memory {
-  table<T>(name: string): Map<string, T>;
+  table<T>(name: string): Table<T>;
+}
+
+export interface Table<T> extends Map<string, T> {
+  /** The listener is called if the store opens after the start, with what the last run left. This run's values stay. */
+  onRestore?(listener: (earlier: ReadonlyMap<string, T>) => void): void;
 }
 
 /** What a client may have been served by: a chain, or undefined for one that is no longer known. */
@@ -33,16 +38,21 @@ const KEEP_MS = 600_000;
  * says only where it stopped; this tells whether what it holds may have come from another chain than today's.
  */
 export class History {
+  /** The store has opened late, and told of chains that the open watches know nothing of. */
+  restored = false;
   readonly #eras = new Map<string, Era>();
   readonly #save: (saved: Saved) => void;
   #latest: string | undefined;
 
-  constructor({ fingerprint, othersUpTo }: Saved, save: (saved: Saved) => void) {
+  constructor(saved: Saved, save: (saved: Saved) => void) {
     this.#save = save;
-    this.#latest = fingerprint;
-    const lastUsed = performance.now();
-    if (othersUpTo !== '') this.#eras.set(OTHERS, { chain: undefined, upTo: othersUpTo, lastUsed });
-    if (fingerprint) this.#eras.set(fingerprint, { chain: undefined, upTo: undefined, lastUsed });
+    this.#inherit(saved);
+  }
+
+  restore(saved: Saved): void {
+    this.#inherit(saved);
+    this.#remember();
+    this.restored = true;
   }
 
   served(chain: Chain, version: string): void {
@@ -78,6 +88,16 @@ export class History {
       .map(([, { chain }]) => chain);
   }
 
+  #inherit({ fingerprint, othersUpTo }: Saved): void {
+    const add = (name: string, upTo: string | undefined): void => {
+      const era = this.#eras.get(name) ?? { chain: undefined, upTo };
+      this.#eras.set(name, { chain: era.chain, upTo: newest(era.upTo, upTo), lastUsed: performance.now() });
+    };
+    this.#latest ??= fingerprint;
+    if (othersUpTo !== '') add(OTHERS, othersUpTo);
+    if (fingerprint) add(fingerprint, undefined);
+  }
+
   #remember(): void {
     const others = [...this.#eras].filter(([fingerprint]) => fingerprint !== this.#latest);
     this.#save({ fingerprint: this.#latest, othersUpTo: others.map(([, { upTo }]) => upTo).reduce(newest, '') });
@@ -98,14 +118,25 @@ export class History {
 
 /** The histories of all agents that a filter names or once named, by resource. */
 export class Histories {
-  readonly #saved: Map<string, Saved>;
+  readonly #saved: Table<Saved>;
   readonly #flags: Map<string, boolean>;
   readonly #byResource = new Map<string, Map<string, History>>();
 
-  constructor(memory: Memory) {
+  /** `restored` is called when a store that opened late has added to them. */
+  constructor(memory: Memory, restored: () => void) {
     this.#saved = memory.table('filter-history');
     this.#flags = memory.table('filter-flags');
     for (const [key, saved] of this.#saved) this.#open(key, saved);
+    this.#saved.onRestore?.((earlier) => {
+      if (earlier.size === 0) return;
+      for (const [key, saved] of [...this.#saved]) {
+        const [resource, agent] = pairOf(key);
+        const history = this.#byResource.get(resource)?.get(agent);
+        if (history) history.restore(earlier.get(key) ?? {});
+        else this.#open(key, saved);
+      }
+      restored();
+    });
   }
 
   /** Pairs of resource and agent. One that is new to a hub that has run before was served unfiltered so far. */
@@ -129,11 +160,16 @@ export class Histories {
   }
 
   #open(key: string, saved: Saved): void {
-    const resource = key.slice(0, key.indexOf(' '));
+    const [resource, agent] = pairOf(key);
     const history = new History(saved, (next) => this.#saved.set(key, next));
     const byAgent = this.#byResource.get(resource) ?? new Map<string, History>();
-    this.#byResource.set(resource, byAgent.set(key.slice(resource.length + 1), history));
+    this.#byResource.set(resource, byAgent.set(agent, history));
   }
+}
+
+function pairOf(key: string): [resource: string, agent: string] {
+  const space = key.indexOf(' ');
+  return [key.slice(0, space), key.slice(space + 1)];
 }
 
 function covers({ upTo }: Era, version: string): boolean {

@@ -3,12 +3,10 @@ import type { RawObject } from '../wire/raw-object.ts';
 import type { Memory } from './history.ts';
 
 const MAX_OBJECTS = 20_000;
-const SPELLINGS = 8;
 
 /** The objects that a filter has changed or hidden: all that a client can hold wrongly after a chain is forgotten. */
 export class Ledger {
-  /** With the last correction of each: its chain's fingerprint, and the zeros before its resourceVersion. */
-  readonly #objects: Map<string, { chain?: string; zeros?: number }>;
+  readonly #objects: Map<string, object>;
 
   constructor(memory: Memory) {
     this.#objects = memory.table('filtered-objects');
@@ -27,19 +25,6 @@ export class Ledger {
 
   delete(resource: string, object: RawObject): void {
     if (this.#objects.size > 0) this.#objects.delete(entryOf(resource, object));
-  }
-
-  /**
-   * The resourceVersion for a correction. It must be the watch's position, where the client will resume, yet an
-   * informer tells its handlers only of a version that differs from the one it holds. Informers compare strings
-   * and the server parses numbers, so leading zeros serve both.
-   */
-  spell(position: string, resource: string, object: RawObject, chain: string): string {
-    const entry = entryOf(resource, object);
-    const last = this.#objects.get(entry);
-    const zeros = last?.chain === chain ? (last.zeros as number) : ((last?.zeros ?? 0) % SPELLINGS) + 1;
-    if (last?.chain !== chain) this.#objects.set(entry, { chain, zeros });
-    return '0'.repeat(zeros) + position;
   }
 }
 

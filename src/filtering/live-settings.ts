@@ -39,7 +39,17 @@ const dataFields = fields<ConfigMap>(['data']);
 export function followLiveSettings(options: LiveSettingsOptions): void {
   const { next, memory, namespace, selection, signal, apply, trouble } = options;
   const saved = memory.table<Data>('live-settings');
-  apply(readLiveSettings(saved.get(namespace) ?? {}, selection));
+  let applied: Data | undefined;
+  let heard = false;
+  function use(data: Data): void {
+    if (isDeepStrictEqual(data, applied)) return;
+    applied = data;
+    apply(readLiveSettings(data, selection));
+  }
+  // After a change of --namespace, the agents that were cached stay so until the new ConfigMap has been read.
+  const lastSeen = (): Data => saved.get(namespace) ?? [...saved.values()].at(-1) ?? {};
+  use(lastSeen());
+  saved.onRestore?.(() => heard || use(lastSeen()));
   const path = pathOf({ group: '', version: 'v1', resource: 'configmaps', namespace });
   mirror<Data>(next, {
     url: `${path}?${new URLSearchParams({ fieldSelector: `metadata.name=${CONFIG_MAP}` })}`,
@@ -48,9 +58,9 @@ export function followLiveSettings(options: LiveSettingsOptions): void {
     changed(kept): void {
       trouble();
       const [data = {}] = kept.values();
-      if (isDeepStrictEqual(data, saved.get(namespace) ?? {})) return;
-      saved.set(namespace, data);
-      apply(readLiveSettings(data, selection));
+      heard = true;
+      if (!isDeepStrictEqual(data, saved.get(namespace))) saved.set(namespace, data);
+      use(data);
     },
     failed: trouble,
   });

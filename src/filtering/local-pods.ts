@@ -5,9 +5,9 @@ import { keyOf, type Pod, type PodStatus } from '../kube/objects.ts';
 import { formatOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { bufferResponse } from '../wire/framing.ts';
-import { readObject } from '../wire/raw-object.ts';
+import { objectIn } from './answers.ts';
 import type { Glimpse, LocalPod } from './api.ts';
-import type { Memory } from './history.ts';
+import type { Memory, Table } from './history.ts';
 import { servicesSelecting } from './selecting-services.ts';
 
 /** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
@@ -35,14 +35,16 @@ const statusFields = fields<Pod>([
 /** Listens to what kubelet says about its pods, and publishes that while the cluster may be wrong about them. */
 export class LocalPods {
   readonly close: () => void;
-  readonly #said: Map<string, LocalPod>;
-  readonly #flags: Map<string, boolean>;
+  readonly #said: Table<LocalPod>;
+  readonly #flags: Table<boolean>;
   readonly #link: Link;
   readonly #publish: (pods: ReadonlyMap<string, LocalPod>) => void;
   /** What will count as said, unless kubelet says something else first. */
   readonly #justRead = new Map<string, { pod: LocalPod; timer: NodeJS.Timeout }>();
   /** The EndpointSlices that needed correcting when they last passed. */
   readonly #disputed = new Set<string>();
+  /** What kubelet has said to this process, rather than to an earlier one. */
+  readonly #heard = new WeakSet<LocalPod>();
   #release: NodeJS.Timeout | undefined;
 
   constructor(memory: Memory, link: Link, publish: (pods: ReadonlyMap<string, LocalPod>) => void) {
@@ -56,9 +58,11 @@ export class LocalPods {
       clearTimeout(this.#release);
       for (const { timer } of this.#justRead.values()) clearTimeout(timer);
     };
-    // The last run may have died before saving that a pod became ready. The cluster has heard of those that are not.
-    if (!this.holding) for (const [key, { ready }] of this.#said) if (!ready) this.#said.delete(key);
-    if (!link.online || this.holding) this.#hold();
+    this.#takeOver(this.holding, this.#said);
+    this.#flags.onRestore?.((earlier) => {
+      const fromLastRun = [...this.#said].filter(([, pod]) => !this.#heard.has(pod));
+      this.#takeOver(earlier.has('holding'), fromLastRun);
+    });
   }
 
   /** From the start of an outage until the cluster has caught up. */
@@ -68,8 +72,8 @@ export class LocalPods {
 
   /** For a request about pods. Only the node's own word counts: a User-Agent alone must not steer traffic. */
   overhear(request: ApiRequest, next: Handler): Promise<ApiResponse> {
-    const { verb, target, caller, agent, impersonating } = request;
-    if (caller.kind !== 'node' || agent !== 'kubelet' || impersonating) return next(request);
+    const { verb, target, caller, agent, impersonating, rehearsal } = request;
+    if (caller.kind !== 'node' || agent !== 'kubelet' || impersonating || rehearsal) return next(request);
     if (verb === 'get' && target?.subresource === '') return this.#onGet(keyOf(target), request, next);
     if (verb === 'patch' && target?.subresource === 'status') return this.#onPatch(keyOf(target), request, next);
     if (verb === 'delete') this.#remember(keyOf(target), undefined);
@@ -86,14 +90,20 @@ export class LocalPods {
     this.#releaseAfter(AGREED_FOR_MS);
   }
 
+  /** The last run may have died before saving that a pod became ready. The cluster has heard of those that are not. */
+  #takeOver(wasHolding: boolean, pods: Iterable<[string, LocalPod]>): void {
+    if (!wasHolding) for (const [key, { ready }] of pods) if (!ready) this.#said.delete(key);
+    this.#hold();
+  }
+
   async #onGet(key: string, request: ApiRequest, next: Handler): Promise<ApiResponse> {
     const response = await next(request);
     const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
     if (response.status === 404) this.#remember(key, undefined);
     if (response.status !== 200 || !encoding) return response;
     const whole = await bufferResponse(response);
-    const object = readObject(encoding, whole.body);
-    if (object.type.kind !== 'Pod') return whole;
+    const object = objectIn(encoding, whole.body);
+    if (object?.type.kind !== 'Pod') return whole;
     const read = statusFields.read(object);
     const missing = this.holding && !read.status?.podIP && !read.metadata?.deletionTimestamp;
     const missingFrom = missing ? await servicesSelecting(object, next, request.signal).catch(() => ({})) : undefined;
@@ -129,6 +139,7 @@ export class LocalPods {
     if (isDeepStrictEqual(this.#said.get(key), pod)) return;
     this.#said.delete(key);
     if (pod) this.#said.set(key, pod);
+    if (pod) this.#heard.add(pod);
     if (this.#said.size > MAX_PODS) {
       // The server deletes finished pods without kubelet, so those are what piles up.
       const all = [...this.#said];

@@ -16,9 +16,19 @@ export interface FilteringProblem {
   readonly message: string;
 }
 
+/** A filter that needs JSON, during an outage in which the cache has none. Clients get their answers without it. */
+export interface WaitingFilter {
+  readonly filter: string;
+  readonly resource: string;
+  /** A whole sentence. */
+  readonly message: string;
+}
+
 export interface FilteringReport {
   readonly filters: readonly { name: string; enabled: boolean; agents: readonly string[]; failures: number }[];
   readonly problems: readonly FilteringProblem[];
+  /** Absent in the report of an older hub. */
+  readonly waiting?: readonly WaitingFilter[];
   /** `localendpoints` goes by kubelet's word rather than the cluster's. */
   readonly correctingEndpoints: boolean;
 }

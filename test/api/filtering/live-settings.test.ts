@@ -71,9 +71,9 @@ test("an agent that yurt-hub-cfg adds to a filter gets corrections on its open w
   const { items, events } = await readerOf(hub, 'Virtual-Kubelet/v2', protobuf).listAndWatch(pods);
   expect(hostIn(items[0])).toBe(publicName);
   await configure({ serviceenvupdater: 'other, virtual-kubelet' });
-  expect(hostIn((await events.next()).object)).toBe('127.0.0.1');
+  expect(hostIn((await events.correction()).object)).toBe('127.0.0.1');
   await configure({ serviceenv: 'other' });
-  expect(hostIn((await events.next()).object)).toBe(publicName);
+  expect(hostIn((await events.correction()).object)).toBe(publicName);
   events.close();
 });
 
@@ -84,7 +84,7 @@ test('a watch that resumes gets what changed while it was away, and can resume f
   await eventually(async () => expect(hostIn(await reader.get(injected))).toBe('127.0.0.1'));
   const events = await reader.watch(pods, resourceVersion);
   const { object, version } = await events.next();
-  expect([hostIn(object), Number(version)]).toEqual(['127.0.0.1', Number(resourceVersion)]);
+  expect([hostIn(object), version]).toEqual(['127.0.0.1', resourceVersion]);
   events.close();
 
   const later = await createPod('later');
@@ -110,9 +110,9 @@ test('a bad entry is reported and the rest applies, also after a restart with no
   hub.link.refuse();
   await hub.start();
   expect(hostIn((await till.list(pods)).items[0])).toBe('127.0.0.1');
-  expect((await hub.client({ agent: 'uncached' }).request(pods)).status).toBe(503);
+  expect((await hub.admin('/v1/status')).json().cache.agents).toContain('till');
   await hub.link.restore();
-  await eventually(async () => (await hub.client({ agent: 'uncached' }).request(pods)).status === 200);
+  await eventually(async () => (await hub.admin('/v1/status')).json().link.online);
 });
 
 test('a watch that resumes after a restart gets corrections only where the settings differ, in cloud mode too', async () => {
@@ -133,11 +133,11 @@ test('a watch that resumes after a restart gets corrections only where the setti
   ] as const) {
     await hub.restart(flags);
     const events = await kubelet.watch(pods, position);
-    const { type, name, object, version } = await events.next();
-    expect([type, name, hostIn(object), Number(version)]).toEqual(['MODIFIED', 'injected', host, Number(position)]);
-    expect(version).not.toBe(position);
+    const { type, name, object, version } = await events.correction();
+    expect([type, name, hostIn(object)]).toEqual(['MODIFIED', 'injected', host]);
+    expect(version).toBe(injected.metadata.resourceVersion);
     await admin.patch(marker, { metadata: { labels: { host: unique('step') } } });
-    const next = await events.next();
+    const next = await events.until((event) => event.version !== position);
     expect(next.name).toBe('marker');
     position = next.version;
     events.close();

@@ -11,6 +11,7 @@ import {
   service,
   sharedCluster,
   startHub,
+  tempDir,
 } from '../../support/index.ts';
 import { type Events, encodings, grantReads, readerOf, slicesIn } from './reading.ts';
 
@@ -20,6 +21,7 @@ let namespace: string;
 let web: any;
 let late: any;
 let watches: Events[];
+let lastState: string;
 
 const states = ({ endpoints }: any) =>
   (endpoints ?? []).map(({ addresses, conditions }: any) => `${addresses} ${conditions.ready ? 'ready' : 'unready'}`);
@@ -45,11 +47,13 @@ function setSlice(name: string, address: string, isReady: boolean) {
   return admin.apply(endpointSlice({ namespace, name }, [{ ...local, conditions }, remote]));
 }
 
-/** The next event about the Service `web`, on each watch. */
+/** The next change of the Service `web`, on each watch. */
 async function expectNext(state: string) {
   for (const events of watches) {
-    expect(states((await events.until(({ name }) => name === 'web')).object)).toEqual([state, far]);
+    const isNews = ({ name, object }: any) => name === 'web' && states(object)[0] !== lastState;
+    expect(states((await events.until(isNews)).object)).toEqual([state, far]);
   }
+  lastState = state;
 }
 
 const seen = async (name: string, agent = 'kube-proxy') =>
@@ -152,5 +156,24 @@ test('after the outage the corrections last until the cluster agrees, and no lon
   await eventually(async () => !(await hub.admin('/v1/status')).json().filtering.correctingEndpoints);
   await setSlice('web', '10.1.7.1', false);
   await events.until(({ object }) => states(object)[0] === '10.1.7.1 unready');
+  events.close();
+});
+
+test("kubelet is heard where no other filter names pods, and believed while the node's certificate has expired", async () => {
+  await setSlice('web', '10.1.0.1', true);
+  await report(ready('True'));
+  const { cluster, nodeName, link } = hub;
+  const expired = await cluster.nodeCertificate(nodeName, { notAfter: new Date(Date.now() - 60_000) });
+  const kubeconfig = cluster.kubeconfig(expired, link.url);
+  await hub.restart({ kubeconfig, 'root-dir': tempDir('hub'), 'disabled-resource-filters': 'serviceenv' });
+  const slices = [{ apiGroups: ['discovery.k8s.io'], resources: ['endpointslices'] }];
+  await cluster.grant(`system:serviceaccount:${namespace}:default`, slices, namespace);
+  const proxy = readerOf(hub, 'kube-proxy');
+  proxy.client.options.token = await cluster.token(namespace);
+  const { events } = await proxy.listAndWatch(slicesIn(namespace));
+
+  expect(await report(moveTo('10.1.8.1', '10.1.0.1'))).toBe(503);
+  expect(states((await events.until(({ name }) => name === 'web')).object)).toEqual(['10.1.8.1 ready', far]);
+  expect((await hub.admin('/v1/status')).json().link.online).toBe(true);
   events.close();
 });

@@ -76,6 +76,15 @@ export class Events {
     return { type, name: object.meta.name, version: object.meta.resourceVersion, object: whole.read(object) };
   }
 
+  /** A correction's two events, which have the same content. The second has the object's own version. */
+  async correction() {
+    const [first, second] = [await this.next(), await this.next()];
+    expect(first.version).not.toBe(second.version);
+    const metadata = { ...first.object.metadata, resourceVersion: second.version };
+    expect(second).toEqual({ ...first, version: second.version, object: { ...first.object, metadata } });
+    return second;
+  }
+
   /** Passes over events until one is `wanted`. */
   async until(wanted: (event: Awaited<ReturnType<Events['next']>>) => unknown) {
     for (;;) {
