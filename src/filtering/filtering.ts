@@ -80,6 +80,7 @@ export class Filtering implements Observable<FilteringReport> {
     this.#hub = { ...hub, hostNetworkService: options.hostNetworkServiceAddr, poolTopology };
     this.#memory = options.store ?? FORGETFUL;
     this.#record = new FilterRecord(options.log);
+    for (const { filter, enabled } of selection) if (enabled) this.#record.enable(filter);
     this.#histories = new Histories(this.#memory, () => this.#changed());
     this.#ledger = new Ledger(this.#memory);
     this.#snapshots = new HiddenSnapshots(this.#memory);

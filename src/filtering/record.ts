@@ -59,6 +59,11 @@ export class FilterRecord {
     this.#log.error(fields, 'a filter failed and left the object as it was');
   }
 
+  /** An alert on the increase of a counter misses its first value, so it has to start at 0. */
+  enable(filter: Filter): void {
+    this.#objects.series(filter.name, 'failed');
+  }
+
   trouble(input: string, error?: Error): void {
     const before = this.#troubles.get(input);
     if (!error) {

@@ -52,7 +52,11 @@ describe.each(encodings)('a correction in %s', (_, accept) => {
       const repeats = ({ type, version: at }: any) => type === 'MODIFIED' && at === resourceVersion;
       const event = await resumed.until((it) => it.name !== 'target' && !repeats(it));
       resumed.close();
-      return event.type === 'ERROR' ? event.object.code : event.version === versionOf(newer) ? 'news' : `${event.type} ${event.version}`;
+      return event.type === 'ERROR'
+        ? event.object.code
+        : event.version === versionOf(newer)
+          ? 'news'
+          : `${event.type} ${event.version}`;
     }
     return { target, other, reader, path, filter, resume, listed: resourceVersion };
   }

@@ -95,6 +95,7 @@ test('a kept object is filtered once until the chain changes, and counted in eve
   expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([true, true, 2]);
   const counts = filtering.metrics().flatMap(({ samples }) => samples);
   expect(counts).toContainEqual({ labels: { filter: 'stamp', result: 'changed' }, value: 4 });
+  expect(counts).toContainEqual({ labels: { filter: 'stamp', result: 'failed' }, value: 0 });
 });
 
 test('a correction leaves out an object that is newer than the watch, which the watch then delivers', async () => {
