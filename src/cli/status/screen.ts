@@ -82,7 +82,7 @@ function forwardingLines({ forwarding, address }: HubStatus): (string | undefine
   ];
 }
 
-function filterLines({ filtering: { filters, problems } }: HubStatus): (string | undefined)[] {
+function filterLines({ filtering: { filters, problems, waiting = [] } }: HubStatus): (string | undefined)[] {
   const names = (enabled: boolean): string[] => filters.filter((it) => it.enabled === enabled).map(({ name }) => name);
   const wrapped = (label: string, all: string[]): string[] =>
     (all.length > 0 && `${label}: ${all.join(', ')}`.match(/\S.{0,68}(?=\s|$)|\S+/g)) || [];
@@ -90,6 +90,7 @@ function filterLines({ filtering: { filters, problems } }: HubStatus): (string |
     ...wrapped('on', names(true)),
     ...wrapped('off', names(false)),
     ...filters.map(({ name, failures }) => alarm(failures > 0 && `${name} failed on ${count(failures, 'object')}`)),
+    ...waiting.map(({ message }) => alarm(message)),
     ...problems.map(({ input, reason, filters: needing, message }) => {
       const what = reason === 'mistake' ? input : `input ${input} is ${reason}`;
       return alarm(`${what}${needing.length > 0 ? ` (for ${needing.join(', ')})` : ''}: ${message}`);
