@@ -1,9 +1,14 @@
+import { uptime } from 'node:os';
 import type { Store } from './cache/store/store.ts';
 import type { HubOptions, HubStatus } from './hub.ts';
 import type { Handler, Stage } from './kube/handler.ts';
 import { Questions } from './node/doctor/questions.ts';
+import type { Surroundings } from './node/doctor/reboot.ts';
 import { cutOffRehearsals, type Rehearsal, rehearse } from './node/doctor/rehearsal.ts';
 import { serveRehearsals } from './node/doctor/socket.ts';
+import { hostPort } from './server/listen.ts';
+import { WHY } from './server/unserved.ts';
+import { type Address, addressOf, proxyFor } from './upstream/proxy.ts';
 import type { Upstream } from './upstream/upstream.ts';
 
 /** The hub's part of `outpost doctor`: it remembers what clients ask, and rehearses an outage with that. */
@@ -28,7 +33,7 @@ export class SelfCheck {
     };
   }
 
-  async start({ send, link }: Upstream, _status: () => HubStatus): Promise<void> {
+  async start({ send, link }: Upstream, status: () => HubStatus): Promise<void> {
     const { rootDir, nodeName, annotateNode, log } = this.#options;
     try {
       this.#stop = await serveRehearsals(rootDir, () => this.#rehearse());
@@ -37,7 +42,8 @@ export class SelfCheck {
     }
     if (!annotateNode) return;
     const { publishVerdict } = await import('./node/doctor/annotation.ts');
-    publishVerdict({ nodeName, send, link, log, survey: async () => (await this.#rehearse()).survey });
+    const surroundings = (): Surroundings => surroundingsOf(this.#options, status());
+    publishVerdict({ nodeName, send, link, log, evidence: () => this.#rehearse(), surroundings });
   }
 
   /** Before the store closes. */
@@ -50,4 +56,25 @@ export class SelfCheck {
     const { surveyChain } = await import('./cache/survey.ts');
     return rehearse(this.#questions, this.#chain, await surveyChain(this.#chain, this.#store, this.#options.nodeName));
   }
+}
+
+/** What doctor judges clients by. `status` is absent while the hub is stopped. */
+export function surroundingsOf(options: HubOptions, status: HubStatus | undefined): Surroundings {
+  return {
+    hub: { host: options.address, port: options.proxySecurePort },
+    servers: options.credentials.cluster.servers.map(addressOf),
+    cachedAgents: status?.cache?.agents,
+    unserved: status?.traffic.unserved?.map((client) => {
+      return { ...client, why: WHY[client.reason], at: uptime() - (Date.now() - Date.parse(client.last)) / 1000 };
+    }),
+    proxyFor({ host, port }, environment): Address | undefined {
+      try {
+        const proxy = proxyFor(new URL(`https://${hostPort(host, port)}`), undefined, environment);
+        return proxy && addressOf(proxy);
+      } catch {
+        // A pod's variables may hold anything.
+        return undefined;
+      }
+    },
+  };
 }

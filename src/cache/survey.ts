@@ -1,6 +1,6 @@
-import type { Node, Pod } from 'kubernetes-types/core/v1.d.ts';
+import type { Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
 import type { Handler } from '../kube/handler.ts';
-import { ownRequest } from '../kube/own-request.ts';
+import { HUB_AGENT, ownRequest } from '../kube/own-request.ts';
 import { StatusError } from '../kube/status.ts';
 import type { Survey } from '../kube/survey.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
@@ -14,15 +14,24 @@ import { type Cached, withNeedsBehind } from './upkeep/pod-needs.ts';
 import { requestFor } from './upkeep/refresher.ts';
 import { podsWithTokens } from './writes/tokens.ts';
 
-const nodeFields = fields<Node>(['metadata.labels', 'metadata.annotations']);
+/** The Services that kubelet lists. */
+const ROUTABLE = 'spec.clusterIP!=None';
+const nodeFields = fields<Node>(['metadata.name', 'metadata.uid', 'metadata.labels', 'metadata.annotations']);
+const serviceFields = fields<Service>(['spec.clusterIP', 'spec.ports.port']);
 const podFields = fields<Pod>([
-  ...['namespace', 'name', 'uid', 'labels', 'annotations', 'ownerReferences'].map((field) => `metadata.${field}`),
+  ...['namespace', 'name', 'uid', 'deletionTimestamp', 'labels', 'annotations', 'ownerReferences'].map(
+    (field) => `metadata.${field}`,
+  ),
   ...['hostNetwork', 'dnsPolicy', 'restartPolicy', 'serviceAccountName', 'tolerations'].map((field) => `spec.${field}`),
   ...['containers', 'initContainers'].flatMap((list) =>
     ['name', 'image', 'imagePullPolicy'].map((field) => `spec.${list}.${field}`),
   ),
   'spec.volumes.projected.sources.serviceAccountToken',
+  'spec.volumes.projected.sources.podCertificate',
+  'spec.volumes.image',
+  'spec.volumes.hostPath',
   'status.phase',
+  'status.podIPs',
 ]);
 
 /** Of a running hub: as a rehearsal through its whole chain, so with today's filters and the encodings that they want. */
@@ -46,13 +55,13 @@ export async function surveyCache(
 ): Promise<Survey> {
   // Nothing here waits for a server.
   const signal = AbortSignal.abort();
-  const ask = (resource: string, fieldSelector: string, limit = '0'): ReturnType<Cached> => {
+  const ask = (resource: string, fieldSelector: string, limit = '0', agent = KUBELET.agent): ReturnType<Cached> => {
     const headers = { accept: `${contentTypeOf('protobuf')}, ${contentTypeOf('json')}` };
     const url = `/api/v1/${resource}?${new URLSearchParams({ fieldSelector, limit })}`;
-    return cached({ ...ownRequest('GET', url, { signal, headers }), agent: KUBELET.agent });
+    return cached({ ...ownRequest('GET', url, { signal, headers }), agent });
   };
-  const list = async (resource: string, fieldSelector: string): Promise<RawObject[] | undefined> => {
-    const response = await ask(resource, fieldSelector);
+  const list = async (resource: string, fieldSelector: string, agent?: string): Promise<RawObject[] | undefined> => {
+    const response = await ask(resource, fieldSelector, '0', agent);
     const objects: RawObject[] = [];
     return response && (await frameList(response)?.body.read((batch) => objects.push(...batch))) && objects;
   };
@@ -71,9 +80,14 @@ export async function surveyCache(
 
   const [node] = (await list('nodes', `metadata.name=${nodeName}`)) ?? [];
   const pods = await list('pods', `spec.nodeName=${nodeName}`);
+  // A filter shows kubelet the hub's address there.
+  const [service] =
+    (await list('services', `metadata.namespace=default,metadata.name=kubernetes,${ROUTABLE}`, HUB_AGENT)) ?? [];
+  const { clusterIP: host, ports } = (service && serviceFields.read(service).spec) ?? {};
   return {
+    apiService: host && ports?.[0] ? { host, port: ports[0].port } : undefined,
     node: node && nodeFields.read(node),
-    hasServices: (await ask('services', 'spec.clusterIP!=None', '1')) !== undefined,
+    hasServices: (await ask('services', ROUTABLE, '1')) !== undefined,
     pods: pods && (await Promise.all(pods.map(examine))),
   };
 }

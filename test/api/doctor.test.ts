@@ -1,14 +1,13 @@
-import { readFileSync } from 'node:fs';
+import { readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, describe, expect, test } from '@jest/globals';
 import { loadAll } from 'js-yaml';
-import { inspectCache } from '../../src/cache/inspect.ts';
-import { surveyCache } from '../../src/cache/survey.ts';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
 import { settingsTable } from '../../src/cli/settings/index.ts';
 import { annotator } from '../../src/node/doctor/annotation.ts';
 import { checkCredentials, checkLink } from '../../src/node/doctor/link.ts';
 import { permissionsFor } from '../../src/node/doctor/permissions.ts';
+import { fetchRehearsal } from '../../src/node/doctor/socket.ts';
 import { SILENT } from '../../src/telemetry.ts';
 import { createUpstream } from '../../src/upstream/upstream.ts';
 import { VERSION } from '../../src/version.ts';
@@ -158,7 +157,7 @@ test('doctor names what each pod would lack after an offline reboot, until kubel
   hub.link.refuse();
   expect(await doctor(hub, 'hub', 'ports', 'link', 'reboot', 'eviction')).toEqual([
     'fail it is not running, or not ready',
-    expect.stringMatching(/^ok .* are free$/),
+    expect.stringMatching(/^ok .* are free for the hub$/),
     expect.stringMatching(/^warn outpost cannot reach the API server/),
     'ok every pod (1) would start with no uplink',
     expect.stringMatching(/^warn no DNS server/),
@@ -214,24 +213,127 @@ test("the Node's annotation is written when the verdict changes, and only then",
     link,
     log: SILENT,
     send: (request) => send(request).finally(() => writes++),
-    async survey() {
-      const cache = await inspectCache({ rootDir, kubeletRootDir: rootDir });
-      return surveyCache(cache, nodeName).finally(() => cache.store.close());
-    },
+    evidence: () => fetchRehearsal(rootDir),
+    surroundings: () => ({ hub: { host: '127.0.0.1', port: 1 }, servers: [], proxyFor: () => undefined }),
   });
+  const since = expect.stringMatching(/^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$/);
   const published = async () => {
     await annotate();
     return JSON.parse((await cluster.admin.get(created)).metadata.annotations['outpost/verdict']);
   };
   for (let again = 0; again < 2; again++) {
-    expect(await published()).toEqual({ version: VERSION, offlineReboot: 'blocked', reasons: ['uncached'] });
+    expect(await published()).toEqual({ version: VERSION, offlineReboot: 'blocked', reasons: ['uncached'], since });
     expect(writes).toBe(1);
   }
   for (let again = 0; again < 2; again++) {
     await readKubeletsLists(hub);
     // That puts what it has read on disk.
     await hub.restart();
-    expect(await published()).toEqual({ version: VERSION, offlineReboot: 'ready', reasons: [] });
+    expect(await published()).toEqual({ version: VERSION, offlineReboot: 'ready', reasons: [], since });
     expect(writes).toBe(2);
   }
+});
+
+describe('the rehearsal', () => {
+  /** A pod on the hub's node, with the token that kubelet got for it, and leave to use ConfigMaps. */
+  async function podClient(hub: Hub, namespace: string, name: string, agent: string) {
+    const cluster = sharedCluster();
+    const spec = { nodeName: hub.nodeName, serviceAccountName: name };
+    await cluster.serviceAccount(namespace, name);
+    const rules = [{ resources: ['configmaps'], verbs: ['get', 'list', 'watch', 'create'] }];
+    await cluster.grant(`system:serviceaccount:${namespace}:${name}`, rules, namespace);
+    const created = await cluster.admin.create(pod({ namespace, name }, spec));
+    const boundObjectRef = { apiVersion: 'v1', kind: 'Pod', name, uid: created.metadata.uid };
+    const path = `/api/v1/namespaces/${namespace}/serviceaccounts/${name}/token`;
+    const { status } = await eventually(() => hub.client().create({ spec: { boundObjectRef } }, path));
+    return { created, token: status.token, client: hub.client({ token: status.token, agent }) };
+  }
+
+  test('refuses what an outage refuses, also after a restart, and forgets a pod that has gone', async () => {
+    const cluster = sharedCluster();
+    const hub = await prepare();
+    const namespace = await cluster.namespace();
+    const configMaps = `/api/v1/namespaces/${namespace}/configmaps`;
+    await hub.start();
+    const kept = await podClient(hub, namespace, 'kept', 'coredns');
+    const lost = await podClient(hub, namespace, 'lost', 'till');
+    await readKubeletsLists(hub);
+    for (const { client } of [kept, lost]) await client.get(configMaps);
+    await lost.client.create(configMap({ namespace, name: 'note' }));
+    // The server refuses this too.
+    expect((await kept.client.request('/api/v1/secrets')).status).toBe(403);
+
+    const expected = [
+      `warn ${namespace}/lost would lose the API: the hub would refuse to list configmaps`,
+      `warn ${namespace}/lost would lose the API: the hub would refuse to create configmaps`,
+    ];
+    expect(await doctor(hub, 'clients')).toEqual(expected);
+    await hub.restart();
+    expect(await doctor(hub, 'clients')).toEqual(expected);
+    expect(JSON.stringify(await fetchRehearsal(hub.rootDir))).not.toContain(lost.token.split('.')[2]);
+    expect(statSync(join(hub.rootDir, 'doctor.sock')).mode & 0o777).toBe(0o600);
+    expect(JSON.parse((await hub.admin('/v1/status')).text).cache).toMatchObject({ hits: 0, misses: 0 });
+
+    hub.link.refuse();
+    expect((await kept.client.request(configMaps)).status).toBe(200);
+    expect((await lost.client.request(configMaps)).status).toBe(503);
+    hub.link.restore();
+    await cluster.kubectl(['delete', 'pod', '-n', namespace, 'lost', '--force']);
+    await eventually(async () => {
+      await readKubeletsLists(hub);
+      expect(await doctor(hub, 'clients')).toEqual([]);
+    });
+  });
+
+  test("takes none of kubelet's harmless refusals for a fault, but does a list that the cache has lost", async () => {
+    const hub = await prepare();
+    const { nodeName } = hub;
+    await sharedCluster().admin.create(node({ name: nodeName }));
+    await hub.start();
+    await readKubeletsLists(hub);
+    const kubelet = hub.client({ accept: protobuf });
+    await kubelet.request(`/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/${nodeName}`);
+    await kubelet.request(`/apis/storage.k8s.io/v1/csinodes/${nodeName}`);
+    await hub.client().patch(`/api/v1/nodes/${nodeName}/status`, { status: {} });
+    expect(await doctor(hub, 'reboot')).toEqual(['ok every pod (0) would start with no uplink']);
+
+    hub.link.refuse();
+    expect((await kubelet.request('/apis/storage.k8s.io/v1/csidrivers?limit=500&resourceVersion=0')).status).toBe(503);
+    expect(await doctor(hub, 'reboot')).toEqual([
+      'fail kubelet would not work: the hub would refuse to list csidrivers.storage.k8s.io',
+    ]);
+  });
+});
+
+test('a pod certificate, and an image volume that is always pulled, stop their pods', async () => {
+  const cluster = await startCluster({
+    apiServerFlags: {
+      'feature-gates': 'ImageVolume=true,PodCertificateRequest=true',
+      'runtime-config': 'certificates.k8s.io/v1alpha1=true',
+    },
+  });
+  cleanUp.push(() => cluster.stop());
+  const hub = await prepare({ cluster });
+  const namespace = await cluster.namespace();
+  const podCertificate = { signerName: 'shop.invalid/tills', keyType: 'ED25519', credentialBundlePath: 'login' };
+  const sources = {
+    certified: { projected: { sources: [{ podCertificate }] } },
+    latest: { image: { reference: 'images.invalid/prices:latest' } },
+    pinned: { image: { reference: 'images.invalid/prices:1' } },
+  };
+  for (const [name, source] of Object.entries(sources)) {
+    const spec = {
+      nodeName: hub.nodeName,
+      automountServiceAccountToken: false,
+      volumes: [{ name: 'scratch', ...source }],
+    };
+    await cluster.admin.create(pod({ namespace, name }, spec));
+  }
+  await cluster.admin.create(node({ name: hub.nodeName }));
+  await hub.start();
+  await readKubeletsLists(hub);
+  expect((await doctor(hub, 'reboot')).filter((line) => line.startsWith('fail'))).toEqual([
+    `fail ${namespace}/certified would not start: a podCertificate volume needs a new certificate after every reboot`,
+    `fail ${namespace}/latest would not start: an image volume's pullPolicy is Always`,
+  ]);
 });

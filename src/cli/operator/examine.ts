@@ -1,14 +1,22 @@
+import { existsSync } from 'node:fs';
 import { inspectCache } from '../../cache/inspect.ts';
+import { storeOptions } from '../../cache/options.ts';
+import { keyKind } from '../../cache/store/key.ts';
+import { TPM_DEVICE } from '../../cache/store/tpm.ts';
 import { surveyCache } from '../../cache/survey.ts';
 import type { HubStatus } from '../../hub.ts';
 import type { Survey } from '../../kube/survey.ts';
 import { checkEviction } from '../../node/doctor/eviction.ts';
 import { type Finding, fail, orOk, warn } from '../../node/doctor/finding.ts';
-import { checkAddresses, checkDisk, checkKubelet, checkPorts, checkService } from '../../node/doctor/host.ts';
+import { checkAddresses, checkDisk, checkKey, checkKubelet, checkPorts, checkService } from '../../node/doctor/host.ts';
 import { checkCredentials, checkIdentity, checkLink } from '../../node/doctor/link.ts';
-import { checkPermissions, permissionsFor } from '../../node/doctor/permissions.ts';
-import { describeVerdict, judgeReboot } from '../../node/doctor/reboot.ts';
+import { checkPermissions, grant, permissionsFor } from '../../node/doctor/permissions.ts';
+import { describeVerdict, type Evidence, judgeReboot } from '../../node/doctor/reboot.ts';
+import { fetchRehearsal } from '../../node/doctor/socket.ts';
 import { findKubelet, runningKubelet } from '../../node/install/kubelet.ts';
+import { withOldAddress } from '../../node/install/pods.ts';
+import { Runtime } from '../../node/install/runtime.ts';
+import { surroundingsOf } from '../../self-check.ts';
 import type { Settings } from '../settings/index.ts';
 import { fetchStatus } from '../status/client.ts';
 import type { Connection, OpenSite } from './site.ts';
@@ -35,6 +43,7 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   const kubelet = runningKubelet();
   findings.push(...(await checkService(status?.version)), ...(await checkPorts(site.endpoints, status !== undefined)));
   await run('disk', 'run this as root', () => checkDisk(settings.rootDir));
+  findings.push(checkKey(keyKind(storeOptions(settings)), existsSync(TPM_DEVICE)));
   await run('kubelet', 'see `systemctl status kubelet`', () =>
     checkKubelet(kubelet ?? findKubelet(), site.endpoints.kubelet),
   );
@@ -48,34 +57,47 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   if (!connection) return findings;
   const { options, send } = connection;
   const signal = AbortSignal.timeout(ANSWER_MS);
-  const renew = 'renew them with `kubeadm join`, or give the hub a join-token';
+  const renew =
+    'run `kubeadm token create` on the control plane, and give that token to `outpost install` as --join-token';
   const usable = await run('credentials', renew, () => checkCredentials(options.credentials, Date.now()));
   const link = await checkLink(send, signal, Date.now);
   findings.push(...link.findings);
   const online =
     usable && link.online && (await run('identity', renew, () => checkIdentity(send, options.nodeName, signal)));
 
+  const again = 'run this again';
+  let outdated: Set<string> | undefined;
+  if (online && kubelet) {
+    await run('pods', again, async () => {
+      const old = await withOldAddress(await new Runtime(kubelet.runtimeEndpoint).running(), await site.filtered());
+      outdated = new Set(old.map(({ podUid }) => podUid));
+      return checkAddresses(old);
+    });
+  }
+
   let survey: Survey | undefined;
   if (settings.workingMode === 'edge') {
     await run('reboot', `run this as root, with the hub and the container runtime running; ${SEE_STATUS}`, async () => {
-      const cache = await inspectCache(settings);
-      survey = await surveyCache(cache, options.nodeName).finally(() => cache.store.close());
-      return describeVerdict(await judgeReboot(survey, kubelet));
+      const evidence = status ? await fetchRehearsal(settings.rootDir) : await surveyFile(settings, options.nodeName);
+      survey = evidence.survey;
+      return describeVerdict(await judgeReboot(evidence, kubelet, { ...surroundingsOf(options, status), outdated }));
     });
   }
   const pods = survey?.pods?.map(({ pod }) => pod) ?? [];
   if (survey?.node && survey.pods) findings.push(...checkEviction(survey.node, pods));
-  if (!online) return findings;
-  const again = 'run this again';
-  await run('permissions', again, () => checkPermissions(send, permissionsFor(options, pods)));
-  if (kubelet) await run('pods', again, async () => checkAddresses(kubelet, await site.filtered()));
+  if (online) await run('permissions', again, () => checkPermissions(send, permissionsFor(options, pods)));
   return findings;
+}
+
+async function surveyFile(settings: Settings, nodeName: string): Promise<Evidence> {
+  const cache = await inspectCache(settings);
+  return { survey: await surveyCache(cache, nodeName).finally(() => cache.store.close()) };
 }
 
 /** What only the running hub knows. */
 function problemsIn({ cache, credentials, serving, filtering }: HubStatus): Finding[] {
   const fixes = {
-    forbidden: 'grant it: see config/rbac.yaml',
+    forbidden: grant(),
     missing: 'bring the link up once, so that the hub can read and cache it',
     mistake: 'correct that entry of the ConfigMap',
   };

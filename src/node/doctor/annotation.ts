@@ -1,10 +1,9 @@
 import type { Handler, Link } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
-import type { Survey } from '../../kube/survey.ts';
 import type { Log } from '../../telemetry.ts';
 import { VERSION } from '../../version.ts';
 import { runningKubelet } from '../install/kubelet.ts';
-import { judgeReboot, needingRemoteDns, type Verdict } from './reboot.ts';
+import { type Evidence, isBlocked, judgeReboot, needingRemoteDns, type Surroundings, type Verdict } from './reboot.ts';
 
 export const VERDICT_ANNOTATION = 'outpost/verdict';
 /** kubelet has listed what it needs by then. */
@@ -16,7 +15,8 @@ export interface AnnotationOptions {
   readonly send: Handler;
   readonly link: Link;
   readonly log: Log;
-  survey(): Promise<Survey>;
+  evidence(): Promise<Evidence>;
+  surroundings(): Surroundings;
 }
 
 /** Keeps the annotation right for as long as the process runs. */
@@ -37,12 +37,16 @@ export function publishVerdict(options: AnnotationOptions): void {
 }
 
 /** Each call writes the annotation if it differs from what the Node has, which kubelet's watch tells at no cost. */
-export function annotator({ nodeName, send, log, survey }: AnnotationOptions): () => Promise<void> {
+export function annotator({ nodeName, send, log, evidence, surroundings }: AnnotationOptions): () => Promise<void> {
   let written: string | undefined;
   return async (): Promise<void> => {
-    const cached = await survey();
-    const value = JSON.stringify(summarise(await judgeReboot(cached, runningKubelet())));
-    if (value === (cached.node ? cached.node.metadata?.annotations?.[VERDICT_ANNOTATION] : written)) return;
+    const seen = await evidence();
+    const { node } = seen.survey;
+    const summary = summarise(await judgeReboot(seen, runningKubelet(), surroundings()));
+    const present = node ? node.metadata?.annotations?.[VERDICT_ANNOTATION] : written;
+    // All that comes before the time.
+    if (present?.startsWith(JSON.stringify({ ...summary, since: '' }).slice(0, -2))) return;
+    const value = JSON.stringify({ ...summary, since: new Date().toISOString().replace(/\.\d+/, '') });
     await callJson(send, 'PATCH', `/api/v1/nodes/${encodeURIComponent(nodeName)}`, {
       signal: AbortSignal.timeout(EVERY_MS),
       headers: { 'content-type': 'application/merge-patch+json' },
@@ -54,8 +58,11 @@ export function annotator({ nodeName, send, log, survey }: AnnotationOptions): (
 }
 
 /** It names no pod and counts none, so pods that come and go do not change it. */
-function summarise({ pods, obstacles }: Verdict): object {
-  const reasons: string[] = [...new Set(obstacles.map(({ reason }) => reason))].sort();
+function summarise(verdict: Verdict): object {
+  const { pods, obstacles, clients } = verdict;
+  const blocking = [...obstacles, ...clients.filter(({ role }) => role)];
+  const reasons: string[] = [...new Set(blocking.map(({ reason }) => reason))].sort();
+  if (clients.some(({ role }) => !role)) reasons.push('applications');
   if (needingRemoteDns(pods).length > 0) reasons.push('no-dns');
-  return { version: VERSION, offlineReboot: obstacles.length > 0 ? 'blocked' : 'ready', reasons };
+  return { version: VERSION, offlineReboot: isBlocked(verdict) ? 'blocked' : 'ready', reasons };
 }

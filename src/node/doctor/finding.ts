@@ -1,3 +1,6 @@
+import { join } from 'node:path';
+import { PACKAGE_DIR } from '../install/program.ts';
+
 /** `fail`: the node would not get through an outage. `warn`: it would, short of something. */
 export type Finding =
   | { readonly check: string; readonly level: 'ok'; readonly message: string }
@@ -18,6 +21,11 @@ export function fail(check: string, message: string, fix: string): Finding {
 /** The problems, or `fine` where there are none. */
 export function orOk(problems: Finding[], check: string, fine: string): Finding[] {
   return problems.length > 0 ? problems : [ok(check, fine)];
+}
+
+/** The path of a file in config/, so that a fix works from any directory. */
+export function shipped(name: string): string {
+  return join(PACKAGE_DIR, 'config', name);
 }
 
 /** `a, b, c and 4 more` */

@@ -2,11 +2,10 @@ import { existsSync, statfsSync, statSync } from 'node:fs';
 import { dirname } from 'node:path';
 import { readIfPresent } from '../install/changes.ts';
 import type { Kubelet } from '../install/kubelet.ts';
-import { dropInOf, HUB_UNIT, HUB_UNIT_FILE } from '../install/layout.ts';
-import { type KubeletView, withOldAddress } from '../install/pods.ts';
-import { Runtime } from '../install/runtime.ts';
+import { dropInOf, HUB_SOCKET, HUB_SOCKET_FILE, HUB_UNIT, HUB_UNIT_FILE } from '../install/layout.ts';
+import type { RunningContainer } from '../install/runtime.ts';
 import { type Endpoint, isTaken, namesEndpoint, type Site } from '../install/site.ts';
-import { output } from '../install/systemd.ts';
+import { isActive, output } from '../install/systemd.ts';
 import { kubeletDropIn } from '../install/units.ts';
 import { type Finding, fail, ok, orOk, someOf, warn } from './finding.ts';
 
@@ -16,17 +15,23 @@ const SEE_LOG = 'read `journalctl -u outpost`, then `systemctl restart outpost`'
 
 export async function checkPorts(endpoints: Site['endpoints'], hubRuns: boolean): Promise<Finding[]> {
   const problems: Finding[] = [];
+  const held = existsSync(HUB_SOCKET_FILE) && (await isActive(HUB_SOCKET));
   for (const [user, endpoint] of Object.entries(endpoints)) {
+    if (held && endpoint === endpoints.kubelet) continue;
     if ((await isTaken(endpoint)) === hubRuns) continue;
     const where = `${endpoint.host} port ${endpoint.port}`;
     problems.push(
       hubRuns
-        ? fail('ports', `nothing listens for ${user} on ${where}`, 'restart the hub, if its settings have changed')
+        ? fail(
+            'ports',
+            `nothing listens for ${user} on ${where}`,
+            'run `outpost install`, if the settings have changed',
+          )
         : fail('ports', `another program has ${where}`, 'stop it (is it Yurthub?), or set another port'),
     );
   }
   const ports = Object.values(endpoints).map(({ port }) => port);
-  return orOk(problems, 'ports', `${ports.join(', ')} are ${hubRuns ? 'open' : 'free'}`);
+  return orOk(problems, 'ports', `${ports.join(', ')} are ${hubRuns ? 'open' : 'free for the hub'}`);
 }
 
 export async function checkService(version: string | undefined): Promise<Finding[]> {
@@ -59,6 +64,15 @@ export function checkDisk(dir: string): Finding[] {
   return orOk(problems, 'disk', free);
 }
 
+export function checkKey(kind: 'tpm' | 'file' | 'plain', hasTpm: boolean): Finding {
+  if (kind === 'tpm') return ok('key', "the TPM seals the cache's key");
+  if (kind === 'file') return ok('key', "the cache's key is the one in cache-key-file");
+  const message = "the cache's key lies beside it, so whoever has the disk can read the Secrets";
+  return hasTpm
+    ? warn('key', message, 'run `outpost install`, which seals it')
+    : ok('key', `there is no TPM: ${message}`);
+}
+
 export async function checkKubelet(kubelet: Kubelet, hub: Endpoint): Promise<Finding[]> {
   const { kubeconfig = '', unit } = kubelet;
   const reinstall = 'run `outpost install`';
@@ -78,8 +92,8 @@ export async function checkKubelet(kubelet: Kubelet, hub: Endpoint): Promise<Fin
   return [ok('kubelet', `it goes through the hub, by ${kubeconfig}`)];
 }
 
-export async function checkAddresses(kubelet: Kubelet, filtered: KubeletView): Promise<Finding> {
-  const old = await withOldAddress(await new Runtime(kubelet.runtimeEndpoint).running(), filtered);
+/** `old` are the containers that would be given another API address if they started now. */
+export function checkAddresses(old: readonly RunningContainer[]): Finding {
   if (old.length === 0) return ok('pods', 'each has the API address that the filters give');
   const pods = someOf([...new Set(old.map(({ pod }) => pod))].sort());
   const message = `${pods} started with another API address, so what they read is not cached`;

@@ -2,7 +2,7 @@ import type { Handler } from '../../kube/handler.ts';
 import type { Pod } from '../../kube/objects.ts';
 import { lacking, type Permission } from '../../kube/permission.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
-import { type Finding, fail, orOk, warn } from './finding.ts';
+import { type Finding, fail, orOk, shipped, warn } from './finding.ts';
 
 export interface Need extends Permission {
   /** What is lost without it. */
@@ -68,12 +68,19 @@ export function permissionsFor(settings: PermissionSettings, pods: readonly Pod[
   return rows.filter((row) => typeof row === 'object');
 }
 
+/** The shipped file binds every role but the one for pools. */
+export function grant(role?: string): string {
+  const apply = `run \`kubectl apply -f ${shipped('rbac.yaml')}\``;
+  if (role !== 'outpost-pools') return apply;
+  return `${apply} and \`kubectl create clusterrolebinding ${role} --clusterrole=${role} --group=system:nodes\``;
+}
+
 export async function checkPermissions(send: Handler, needs: readonly Need[]): Promise<Finding[]> {
   const problems = (await lacking(send, needs)).map((need) => {
     const { verbs, name, feature, role } = need;
     const message = `the node may not ${verbs.join(' or ')} ${qualifiedName(need)}${name ? ` ${name}` : ''}; that is needed for ${feature}`;
     return role
-      ? warn('permissions', message, `grant it to system:nodes: see the role ${role} in config/rbac.yaml`)
+      ? warn('permissions', message, grant(role))
       : fail('permissions', message, "give the hub the node's own credentials, and the API server the Node authorizer");
   });
   return orOk(problems, 'permissions', 'the node has all that the hub uses');

@@ -2,7 +2,7 @@ import { chmodSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import { checkEviction } from '../../../src/node/doctor/eviction.ts';
-import { checkDisk, checkKubelet } from '../../../src/node/doctor/host.ts';
+import { checkDisk, checkKey, checkKubelet } from '../../../src/node/doctor/host.ts';
 import { describeVerdict, judgeReboot } from '../../../src/node/doctor/reboot.ts';
 import { tempDir } from '../../support/index.ts';
 
@@ -13,9 +13,11 @@ function pod(name: string, spec: object = {}, metadata: object = {}, phase = 'Ru
 
 const lines = (findings: { level: string; message: string }[]) => findings.map((it) => `${it.level} ${it.message}`);
 
+const surroundings = { hub: { host: '169.254.2.1', port: 10268 }, servers: [], proxyFor: () => undefined };
+
 async function reboot(...pods: object[]) {
   const survey = { node: {}, hasServices: true, pods: pods.map((it) => ({ pod: it, uncached: [] })) };
-  return lines(describeVerdict(await judgeReboot(survey, undefined)));
+  return lines(describeVerdict(await judgeReboot({ survey }, undefined, surroundings)));
 }
 
 test('a network plugin that must write stops every pod that needs its network', async () => {
@@ -54,16 +56,16 @@ const autonomous = (duration: string) => ({
 
 test('eviction is told by pod and time, and blames the controller where the Node asks for longer', () => {
   const daemon = pod('daemon', {}, { ownerReferences: [{ kind: 'DaemonSet' }] });
-  expect(lines(checkEviction({}, [daemon, tolerating('stays')]))).toEqual([
+  expect(lines(checkEviction({}, [daemon, tolerating('stays'), pod('done', {}, {}, 'Succeeded')]))).toEqual([
     'ok no pod would be evicted, however long the outage',
   ]);
   const findings = checkEviction(autonomous('2h'), [tolerating('b', 7200), tolerating('a', 300)]);
   expect(lines(findings)).toEqual([
     'warn shop/a would be evicted about 5m50s into an outage',
-    'ok shop/b would be evicted about 2h50s into an outage, as the Node asks',
+    'warn shop/b would be evicted about 2h50s into an outage, as the Node asks',
   ]);
   expect(findings[0]).toMatchObject({
-    fix: expect.stringMatching(/^the Node asks for longer: run `outpost controller`/),
+    fix: expect.stringMatching(/^the Node asks for longer: deploy the controller/),
   });
   expect(checkEviction(autonomous('3 days'), [])).toMatchObject([{ message: expect.stringContaining('"3 days"') }]);
 });
@@ -76,6 +78,14 @@ test('a root directory that is in memory, or open to others, is found', () => {
   expect(found).toEqual(
     expect.arrayContaining([`fail ${dir} is in memory, so a reboot empties it`, `warn other users can enter ${dir}`]),
   );
+});
+
+test('a plain key is a warning only where a TPM could seal it', () => {
+  expect(lines([checkKey('tpm', true), checkKey('plain', true), checkKey('plain', false)])).toEqual([
+    "ok the TPM seals the cache's key",
+    expect.stringMatching(/^warn the cache's key lies beside it/),
+    expect.stringMatching(/^ok there is no TPM: the cache's key lies beside it/),
+  ]);
 });
 
 test('kubelet must name the hub, without a bootstrap kubeconfig', async () => {
