@@ -76,7 +76,7 @@ async function plugin(account: string, agent: string, rules: Rule[]) {
 }
 
 /** Starts the plugin online, and again after the hub has restarted with no link. */
-async function boots(client: Client, steps: Step[]) {
+async function boots(client: Client, steps: Step[], watchOwnWrites = async (): Promise<unknown> => undefined) {
   const run = async () => {
     const answers = [];
     for (const { path, method, accept = typed, body } of steps) {
@@ -89,6 +89,7 @@ async function boots(client: Client, steps: Step[]) {
   const expected = (status: (step: Step) => number | undefined) =>
     steps.map((step) => `${step.method ?? 'GET'} ${step.path} ${status(step) ?? 200}`);
   expect(await run()).toEqual(expected((step) => step.online));
+  await watchOwnWrites();
   hub.link.refuse();
   await hub.restart();
   expect(await run()).toEqual(expected((step) => step.offline ?? step.online));
@@ -115,12 +116,19 @@ test('Flannel gets all that it needs offline; only the patch that it can do with
   expect((await flannel.get(ownNode)).metadata.annotations).toEqual(annotations);
   await reconnect();
 
-  await boots(flannel, [
-    { path: ownPod },
-    informer('/api/v1/nodes', 'application/json, */*'),
-    { path: ownNode },
-    { path: `${ownNode}/status`, method: 'PATCH', body: { status: { conditions } }, offline: 503 },
-  ]);
+  await boots(
+    flannel,
+    [
+      { path: ownPod },
+      informer('/api/v1/nodes', 'application/json, */*'),
+      { path: ownNode },
+      { path: `${ownNode}/status`, method: 'PATCH', body: { status: { conditions } }, offline: 503 },
+    ],
+    () =>
+      flannel
+        .watch(`/api/v1/nodes?resourceVersion=${metadata.resourceVersion}`)
+        .then((it) => it.next(({ bytes }) => bytes.includes('FlannelIsUp') && bytes.includes(hub.nodeName))),
+  );
 });
 
 test("Calico's reads, refusals included, are answered offline, and the two writes that it needs are not", async () => {
