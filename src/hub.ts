@@ -148,6 +148,7 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     link: nodeLink,
     onCacheAgents: (agents): void => cache?.setExtraAgents(agents),
   });
+  cache?.setAccepting((request) => filtering.accepting(request));
   filtering.setClusterSigned(serving.clusterSigned);
   serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
   const forwarding = wantsForwarding(options)

@@ -1,4 +1,4 @@
-import { compose, type Handler, type Link, type Stage } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, compose, type Handler, type Link, type Stage } from '../kube/handler.ts';
 import type { Log, Observable } from '../telemetry.ts';
 import { Callers } from './callers/callers.ts';
 import { Observations } from './observing/observations.ts';
@@ -30,6 +30,8 @@ export interface Cache extends Observable<CacheReport> {
   readonly cached: Cached;
   /** Agents to cache besides the defaults and `--cache-agents`. */
   setExtraAgents(agents: readonly string[]): void;
+  /** Adapts the requests by which the cache keeps kubelet's objects fresh, as the filters would adapt kubelet's own. */
+  setAccepting(accepting: (request: ApiRequest) => ApiRequest): void;
   /** Lets time pass. The cache calls it every few seconds; time counts only if the server answered meanwhile. */
   tick(seconds: number): Promise<void>;
   close(): Promise<void>;
@@ -43,6 +45,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
 
   let upstream: Handler;
   let answers = 0;
+  let accepting = (request: ApiRequest): ApiRequest => request;
   const callers = new Callers(store);
   const writes = createWrites({ store, callers, link, log });
   const direct = compose([writes.stage, callers.stage], async (request) => {
@@ -68,7 +71,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
     pods,
     callers,
     pace,
-    recorded,
+    recorded: (request): Promise<ApiResponse> => recorded(accepting(request)),
     cached,
     maxBytes: options.cacheMaxSize,
     log,
@@ -129,6 +132,9 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
     cached,
     tick,
     report,
+    setAccepting(given): void {
+      accepting = given;
+    },
     setExtraAgents: (agents) => owners.setExtraAgents(agents),
     metrics: () => [...cacheMetrics(report()), ...writes.metrics(), routesMetric(router.routes)],
     async close(): Promise<void> {

@@ -71,8 +71,8 @@ test.each([json, protobuf])('a malformed or truncated body in %s is not kept', a
         (answer) => (answer.status >= 500 || answer.headers['cache-status'] ? 'failed' : answer.body),
         () => 'failed',
       );
-      // A filter rewrites kubelet's ConfigMaps, so only what has no items can pass.
-      const passes = path === maps && damage.body.includes('<html>');
+      // A filter rewrites kubelet's ConfigMaps, so a list can pass only if it has no items.
+      const passes = path === maps ? damage.body.includes('<html>') : !damage.broken && !damage.gzip;
       expect([path, index, outcome]).toEqual([path, index, passes ? damage.body : 'failed']);
       await restoreLink(hub);
     }

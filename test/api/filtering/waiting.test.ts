@@ -7,6 +7,7 @@ import {
   type Hub,
   outpost,
   pathOf,
+  pod,
   prepareHub,
   protobuf,
   sharedCluster,
@@ -29,6 +30,12 @@ const named = (name: string) => `/api/v1/namespaces/${namespace}/configmaps?fiel
 const kubelet = (accept = `${protobuf},application/json`) => readerOf(hub, 'kubelet', accept);
 const hostIn = async (name: string, accept?: string) => (await kubelet(accept).list(named(name))).items[0].data.host;
 const waiting = async () => (await hub.admin('/v1/status')).json().filtering.waiting;
+
+const cachedInJson = (name: string) =>
+  eventually(async () => {
+    const { stdout } = await outpost(['cache', 'list', `--root-dir=${hub.rootDir}`, '--config=/dev/null']);
+    expect(stdout).toMatch(new RegExp(`${name}.*json`));
+  });
 
 async function start(settings: string) {
   writeFileSync(config, settings);
@@ -67,10 +74,7 @@ test('a rule that is added during an outage says that it waits, costs no answer,
   expect([await hostIn('watched'), await waiting()]).toEqual(['site', []]);
 
   // kubelet has not asked for this one again.
-  await eventually(async () => {
-    const { stdout } = await outpost(['cache', 'list', `--root-dir=${hub.rootDir}`, '--config=/dev/null']);
-    expect(stdout).toMatch(/read-once.*json|json.*read-once/i);
-  });
+  await cachedInJson('read-once');
   await restartOffline(rule);
   expect([await hostIn('watched'), await hostIn('read-once'), await waiting()]).toEqual(['site', 'site', []]);
 });
@@ -113,4 +117,28 @@ test('an agent that yurt-hub-cfg had cached stays so when --namespace changes du
   await readerOf(hub, 'till').list(named('watched'));
   await restartOffline('', { namespace: 'elsewhere' });
   expect((await readerOf(hub, 'till').list(named('watched'))).names).toEqual(['watched']);
+});
+
+test('after a rule is added online, what a pod needs is cached in JSON although kubelet does not read it again', async () => {
+  const volumes = [{ name: 'settings', configMap: { name: 'read-once' } }];
+  await admin.create(
+    pod({ namespace, name: 'till' }, { nodeName: hub.nodeName, containers: [{ name: 'a', image: 'a' }], volumes }),
+  );
+  await start('');
+  const pods = `/api/v1/pods?fieldSelector=spec.nodeName%3D${hub.nodeName}`;
+  await Promise.all([kubelet().list(pods), hostIn('read-once')]);
+  await hub.stop();
+  await start(rule);
+  // Upkeep runs only while the server answers somebody.
+  const asking = setInterval(
+    () =>
+      hub
+        .client()
+        .request('/version')
+        .catch(() => {}),
+    1000,
+  );
+  await cachedInJson('read-once').finally(() => clearInterval(asking));
+  await restartOffline(rule);
+  expect(await hostIn('read-once')).toBe('site');
 });
