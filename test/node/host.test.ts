@@ -62,8 +62,11 @@ test('the hub makes its address for pods, keeps the plain port off it, and follo
     '127.0.0.1:10267',
     '127.0.0.1:10268',
     '169.254.2.1:10268',
+    '169.254.2.1:10270',
     '[::1]:10261',
   ]);
+  const screen = () => sh(`${outpostCommand.join(' ')} status`);
+  await eventually(async () => expect(await screen()).toContain("not forwarded: the Service's address is not known"));
 
   await hub.stop();
   await startHub({ 'bind-address': '::1' });
