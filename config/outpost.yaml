@@ -32,6 +32,7 @@
 # proxy-port: 10261
 # dummy-if-ip: 169.254.2.1
 # proxy-secure-port: 10268
+# forward-port: 10270
 # bind-address: 127.0.0.1
 # serve-port: 10267
 

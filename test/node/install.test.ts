@@ -349,8 +349,11 @@ test('an upgrade works offline, keeps the cache, the CA and kubelet running, and
   const [ca, kubelet] = [await rig.read(`${rootDir}/pki/ca.crt`), await pidOf('kubelet')];
   await rig.cutLink();
   await eventually(async () => !(await hubStatus()).link.online);
+  // kubelet's ConfigMaps are cached in protobuf, and this field is known only in JSON.
+  const rule = '{name: late, resource: configmaps, agents: [kubelet], patch: [{op: add, path: /later, value: 1}]}';
+  await rig.write(settingsFile, `${await rig.read(settingsFile)}filter-rules: [${rule}]\n`, '600');
   const [upgraded, refused] = [await laterRelease('9.0.0')('install'), await outpost('uninstall', '--restart-pods')];
-  expect(upgraded).toMatchObject({ code: 0, stderr: '' });
+  expect(upgraded).toMatchObject({ code: 0, stderr: '', stdout: expect.stringContaining('late waits for the link') });
   expect(refused).toMatchObject({
     code: 1,
     stdout: '',

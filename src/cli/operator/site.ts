@@ -65,8 +65,13 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
     async state(): Promise<HubState | undefined> {
       const status = await fetchStatus(settings).catch(() => undefined);
       if (!status) return undefined;
-      const { link, traffic, cache } = status;
-      return { online: link.online, leaseRenewals: traffic.leaseRenewals, cacheProblem: cache?.problem };
+      const { link, traffic, cache, filtering } = status;
+      return {
+        online: link.online,
+        leaseRenewals: traffic.leaseRenewals,
+        cacheProblem: cache?.problem,
+        waitingFilters: filtering.waiting?.map(({ message }) => message) ?? [],
+      };
     },
     async direct(): Promise<KubeletView> {
       const { options, send } = await connect();

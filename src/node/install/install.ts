@@ -60,6 +60,7 @@ export async function install(options: InstallOptions): Promise<void> {
   await changes.setFile(PROVEN_SETTINGS_FILE, options.settings, '');
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
   try {
+    if (!online && !changes.dryRun) await nameWaitingFilters(site, changes);
     if (online) await movePods(options, upgrade);
     else if (options.restartPods) throw new Error('pods are not restarted while the API server is out of reach');
   } finally {
@@ -109,6 +110,15 @@ async function awaitLeaseRenewal(site: Site, changes: Changes): Promise<void> {
   const renewals = async (): Promise<number> => (await site.state())?.leaseRenewals ?? 0;
   const before = await renewals();
   await changes.waitUntil("kubelet's lease renewal passes through the hub", async () => (await renewals()) > before);
+}
+
+async function nameWaitingFilters(site: Site, changes: Changes): Promise<void> {
+  // A hub takes the link for up until its first probe fails.
+  await changes.waitUntil('the hub has tried the link', async () => {
+    const state = await site.state();
+    return !state?.online || state.leaseRenewals > 0;
+  });
+  for (const message of (await site.state())?.waitingFilters ?? []) changes.say(`The filter ${message}.`);
 }
 
 async function movePods(options: InstallOptions, upgrade: boolean): Promise<void> {

@@ -16,6 +16,8 @@ export interface HubState {
   readonly leaseRenewals: number;
   /** Why its cache is not being saved. */
   readonly cacheProblem: string | undefined;
+  /** A sentence for each filter that cannot apply until the link is back. */
+  readonly waitingFilters: readonly string[];
 }
 
 /** The hub of this node as its settings describe it, and the rest of the product as far as the installer needs it. */
