@@ -27,6 +27,8 @@ export interface Lane {
   loaded(): Promise<void> | undefined;
   /** The listener is called when `chain` may give another. Returns the function that stops the calls. */
   onChange(listener: () => void): () => void;
+  /** Resolves once a restarted hub would know what has been recorded, or the disk has failed or is slow. */
+  saved(): Promise<unknown>;
   gone(object: RawObject): void;
 }
 
@@ -88,8 +90,11 @@ export class FilteredWatch {
       for (;;) {
         while (this.#changed && !this.#listing && !this.#pause) {
           const corrections = await this.#catchUp();
-          if (corrections.length > 0) yield corrections;
-          if (corrections[0]?.type === 'ERROR') return;
+          if (corrections.length === 0) continue;
+          if (corrections[0]?.type === 'ERROR') return yield corrections;
+          // A hub that crashed just after sending them would not know that the client holds this chain's output.
+          await this.#lane.saved();
+          yield corrections;
         }
         reading ??= source.next();
         const result = await new Promise<IteratorResult<WatchEvent[]> | undefined>((resolve, reject) => {

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../kube/handler.ts';
 import { ENDPOINT_SLICES } from '../kube/objects.ts';
 import { qualifiedName, withQuery } from '../kube/request.ts';
@@ -48,6 +49,8 @@ interface Lineup {
 
 /** Raise it when clients must be corrected once more after an upgrade. Under 1, corrections had versions like `0209`. */
 const CORRECTIONS_FORMAT = 2;
+/** How long corrections wait for the disk. */
+const SAVE_TIMEOUT_MS = 1000;
 const ALWAYS_ONLINE: Link = { online: true, onChange: () => () => {} };
 const FORGETFUL: Memory = { table: () => new Map() };
 
@@ -202,6 +205,7 @@ export class Filtering implements Observable<FilteringReport> {
       wantsJson: (): boolean => false,
       loaded: ignore,
       onChange: (): (() => void) => ignore,
+      saved: (): Promise<void> => Promise.resolve(),
       gone: ignore,
     };
   }
@@ -224,6 +228,8 @@ export class Filtering implements Observable<FilteringReport> {
         this.#listeners.add(listener);
         return (): void => void this.#listeners.delete(listener);
       },
+      saved: (): Promise<unknown> =>
+        Promise.race([this.#memory.flushVital?.().catch(() => {}), sleep(SAVE_TIMEOUT_MS)]),
       gone: (object): void => {
         this.#ledger.delete(resource, object);
         if (resource === ENDPOINT_SLICES) this.#localPods?.noticed(object, false);

@@ -4,6 +4,8 @@ import type { Chain } from './chain.ts';
 /** Small records that outlive the process. After changing a value, `set` it again. */
 export interface Memory {
   table<T>(name: string): Table<T>;
+  /** Resolves once the tables are on disk as they are now. */
+  flushVital?(): Promise<void>;
 }
 
 export interface Table<T> extends Map<string, T> {

@@ -75,6 +75,17 @@ test("kube-proxy's rules follow a topology annotation as it is added and removed
   await expectBackends([near]);
 });
 
+test('they follow it for the slice that has changed last, whose version is that of the watch', async () => {
+  const moved = [endpoint('10.244.0.11', rig.nodeName), endpoint(far, 'edge-2')];
+  await rig.cluster.admin.patch(endpointSlice(web.metadata), { endpoints: moved });
+  await expectBackends(['10.244.0.11']);
+  await setTopology(null);
+  await expectBackends(['10.244.0.11', far]);
+  await setTopology('kubernetes.io/hostname');
+  await rig.cluster.admin.patch(endpointSlice(web.metadata), { endpoints: [endpoint(near, rig.nodeName), moved[1]] });
+  await expectBackends([near]);
+});
+
 test('they follow a restart of the hub with other settings', async () => {
   await hub.stop('SIGTERM');
   hub = await rig.startHub({ 'disabled-resource-filters': 'servicetopology' });

@@ -87,14 +87,14 @@ describe.each(encodings)('a correction in %s', (_, accept) => {
     resumed.close();
   });
 
-  test.each(['while the hub runs', 'across a restart'])(
+  test.each(['while the hub runs', 'across a crash'])(
     "gives no old event to a client that resumes from the object's version, %s",
     async (when) => {
       const { reader, path, filter, resume, listed } = await prepare();
       const events = await reader.watch(path, listed);
       await filter();
       const { version } = await events.correction();
-      if (when === 'across a restart') await hub.restart();
+      if (when === 'across a crash') await hub.kill().then(() => hub.start());
       expect(await resume(events, version)).toBe('news');
     },
   );
