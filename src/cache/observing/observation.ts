@@ -37,7 +37,8 @@ export function fingerprint(key: string): number {
 /** Whether the view may lack what was observed. */
 export function predates(head: ViewHead, { version, sequence, settled = Infinity }: Observation): boolean {
   const { askedAt = 0, resourceVersion } = head;
-  if (head.reply && askedAt >= sequence) return false;
+  // The version of a get is its object's, which may be far older than the moment of the get.
+  if ((head.reply || head.subject.verb === 'get') && askedAt >= sequence) return false;
   // A much later list wins even with a lower version: etcd may have been restored.
   if (version && resourceVersion) return compareVersions(resourceVersion, version) < 0 && askedAt < settled;
   return askedAt < sequence && head.sequence <= settled;

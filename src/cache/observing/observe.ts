@@ -83,17 +83,19 @@ class Observer {
 
   async *#events(batches: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
     let initial = this.#request.options.sendInitialEvents ? this.#listing() : undefined;
+    // A variable of the generator would keep the last event in memory while the watch is quiet.
+    const note = (event: WatchEvent): void => {
+      if (event.type === 'ERROR') event instanceof UnreadableEvent && this.#about('unknown');
+      else if (initial && event.type === 'ADDED') initial.add(event.object);
+      else if (event.type !== 'BOOKMARK') this.#object(event.object, event.type === 'DELETED');
+      else if (initial && endsInitialEvents(event)) {
+        initial.end(event.object.meta.resourceVersion, 'whole');
+        initial = undefined;
+      }
+    };
     try {
       for await (const batch of batches) {
-        for (const event of batch) {
-          if (event.type === 'ERROR') event instanceof UnreadableEvent && this.#about('unknown');
-          else if (initial && event.type === 'ADDED') initial.add(event.object);
-          else if (event.type !== 'BOOKMARK') this.#object(event.object, event.type === 'DELETED');
-          else if (initial && endsInitialEvents(event)) {
-            initial.end(event.object.meta.resourceVersion, 'whole');
-            initial = undefined;
-          }
-        }
+        batch.forEach(note);
         yield batch;
       }
     } finally {

@@ -10,7 +10,6 @@ import { MAX_READ_BYTES } from '../reading/document.ts';
 import { momentOf } from '../reading/moment.ts';
 import { type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, formOf, idOf, isKeptRead, type Owner, type Subject, subjectOf } from '../views/subject.ts';
-import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 import { objectIn } from '../writes/write.ts';
 import { ListRecorder } from './lists.ts';
@@ -41,9 +40,7 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
 
     function record(subject: Subject, request: ApiRequest, response: ApiResponse, askedAt: number): ApiResponse {
       // A look into the past says nothing about the present.
-      const past = request.options.continue === '' && momentOf(request)?.at === 'exactly';
-      const rival = ({ head }: View): boolean => !head.reply && head.subject.encoding === subject.encoding;
-      if (past && views.catalog.near(subject, subject.scope).some(rival)) return response;
+      if (request.options.continue === '' && momentOf(request)?.at === 'exactly') return response;
       if (subject.form === 'document') return recordVerbatim(views, subject, response, askedAt);
       if (request.verb === 'list') return lists.record(subject, request, response, askedAt);
       return whenWhole(response, MAX_READ_BYTES, (whole) => {

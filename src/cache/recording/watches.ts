@@ -50,9 +50,7 @@ export async function* recordWatch(
       if (recorder) recorder.take(batch);
       else {
         untouched = false;
-        // Initial events come in no order, so only a bookmark places a watch that began with them.
-        const last = batch.findLast(({ type }) => (position === '' ? type === 'BOOKMARK' : type !== 'ERROR'));
-        position = last?.object.meta.resourceVersion ?? position;
+        position = positionAfter(batch, position);
       }
       yield batch;
     }
@@ -60,6 +58,12 @@ export async function* recordWatch(
     stopWaiting();
     recorder?.end();
   }
+}
+
+/** Initial events come in no order, so only a bookmark places a watch that began with them. */
+function positionAfter(batch: WatchEvent[], position: string): string {
+  const last = batch.findLast(({ type }) => (position === '' ? type === 'BOOKMARK' : type !== 'ERROR'));
+  return last?.object.meta.resourceVersion ?? position;
 }
 
 /** Extends a view with a watch's events, and lists it again where they do not continue from it. */

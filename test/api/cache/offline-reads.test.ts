@@ -305,7 +305,11 @@ describe('what a view holds', () => {
     await app.list(maps);
     const tagged = `${maps}?labelSelector=app`;
     await app.list(`${tagged}&resourceVersion=${metadata.resourceVersion}&resourceVersionMatch=Exact`);
-    await offline(async () => expect(namesOf(await app.list(tagged))).toEqual(['map-1', 'map-2']));
+    await app.request(`${maps}?resourceVersion=${metadata.resourceVersion}&limit=9`, { accept: protobuf });
+    await offline(async () => {
+      expect(namesOf(await app.list(tagged))).toEqual(['map-1', 'map-2']);
+      expect((await app.request(maps, { accept: protobuf })).status).toBe(503);
+    });
   });
 
   test("it outlives its caller's token, and a 403 withdraws it", async () => {
