@@ -13,6 +13,8 @@ export interface Meter {
    * that several requests hold counts once. It never waits or throws, but it may abort this request or another.
    */
   hold(thing: object, bytes: number): void;
+  /** Before a piece of heavy work: waits until the node has had its turn, and throws where the request is over. */
+  step(): Promise<void> | undefined;
 }
 
 export async function readBody(body: Body | undefined, limit: number, meter?: Meter): Promise<Buffer> {

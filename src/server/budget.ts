@@ -1,4 +1,5 @@
 import type { Meter } from '../kube/body.ts';
+import { noteReleased } from './garbage.ts';
 
 /** A request or a connection of a pod. */
 export interface Holder {
@@ -13,7 +14,12 @@ export interface Holder {
   readonly cuttable: boolean;
   /** Ends it, and lets go of its memory. */
   cut(): void;
+  /** Undefined where it may go on at once. */
+  turn?(): Promise<void> | undefined;
 }
+
+/** Shared, because a new reason would cost a stack trace for each request. */
+export const OVER = new DOMException('nobody waits for this answer any more', 'AbortError');
 
 /** One holder's part of the budget. */
 export class Account implements Meter {
@@ -41,6 +47,11 @@ export class Account implements Meter {
     this.bytes += bytes - before;
     this.#budget.resize(thing, before, bytes);
     if (bytes > before) this.#budget.enforce();
+  }
+
+  step(): Promise<void> | undefined {
+    if (this.#closed) throw OVER;
+    return this.holder.turn?.()?.then(() => (this.#closed ? Promise.reject(OVER) : undefined));
   }
 
   close(): void {
@@ -99,6 +110,7 @@ export class Budget {
     const others = entry.holders - Number(after > 0);
     const bytes = others > 0 ? Math.max(entry.bytes, after) : after;
     this.bytes += bytes - entry.bytes;
+    if (bytes < entry.bytes) noteReleased(entry.bytes - bytes);
     entry.bytes = bytes;
     if (entry.holders === 0) this.#things.delete(thing);
     else this.#things.set(thing, entry);
@@ -108,6 +120,7 @@ export class Budget {
   remove(account: Account, fixed: number): void {
     this.#accounts.delete(account);
     this.bytes -= fixed;
+    noteReleased(fixed);
   }
 }
 

@@ -6,7 +6,7 @@ import { type ApiRequest, type ApiResponse, type Caller, type Handler, type Head
 import { agentOf, parseQuestion, type Question, splitUrl } from '../kube/request.ts';
 import { failure, StatusError, statusResponse } from '../kube/status.ts';
 import type { Log } from '../telemetry.ts';
-import type { Account, Holder } from './budget.ts';
+import { type Account, type Holder, OVER } from './budget.ts';
 import type { Channel, Upgrade } from './channel.ts';
 import type { Connection, Connections, OpenRequest } from './connections.ts';
 import { ANONYMOUS, HOP_BY_HOP, NODE, namesThisMachine, readHead } from './head.ts';
@@ -33,9 +33,6 @@ export interface Front {
   readonly log: Log;
   readonly logRequests: boolean;
 }
-
-/** Shared, because a new reason would cost a stack trace for each request. */
-const OVER = new DOMException('nobody waits for this answer any more', 'AbortError');
 
 const NO_MEMORY = new StatusError(
   429,
@@ -151,6 +148,10 @@ export class Exchange implements OpenRequest, Holder {
     this.#front.log.warn({ address: this.address, why: NO_MEMORY.message }, 'cut off a request over a limit');
     this.#controller.abort(OVER);
     this.#channel.drop();
+  }
+
+  turn(): Promise<void> | undefined {
+    return this.#front.turns.wait();
   }
 
   #letGo(): void {

@@ -68,11 +68,15 @@ function inflated({ headers, body, meter }: ApiResponse, chunkSize = INFLATED_BY
 
 /** Inflates no faster than it is read, so a body that inflates without end meets the reader's limits. */
 async function* gunzip(body: Body, chunkSize: number, meter: Meter | undefined): AsyncGenerator<Buffer> {
+  await meter?.step();
   const inflater = createGunzip({ chunkSize });
   // One buffer is being filled while the last waits for the reader.
   meter?.hold(inflater, 2 * chunkSize + ZLIB_STATE_BYTES);
   try {
-    yield* pipeline(Buffer.isBuffer(body) ? [body] : body, inflater, () => {});
+    for await (const chunk of pipeline(Buffer.isBuffer(body) ? [body] : body, inflater, () => {})) {
+      await meter?.step();
+      yield chunk;
+    }
   } catch (error) {
     throw (error as NodeJS.ErrnoException).code?.startsWith?.('Z_') ? malformed('its gzip stream is damaged') : error;
   } finally {

@@ -148,6 +148,7 @@ export class ListBody implements AsyncIterable<Buffer> {
         meter?.hold(writer, held + carried + (chunk && waiting.length > 0 ? BATCH_BYTES : 0));
         const bytes = serialise && (verbatim ? chunk : writer.write(result));
         if (bytes && bytes.length > 0) yield bytes;
+        else if (meter) await meter.step();
       }
       const head = this.#source.head();
       while (head && waiting.length > 0) await waiting.shift()?.end(head);
