@@ -2,7 +2,7 @@ import { getHeapStatistics } from 'node:v8';
 
 /** V8 collects dead buffers that have lived for a while only once buffers have grown by this much. */
 const V8_THRESHOLD_BYTES = 64 << 20;
-const THRESHOLD_BYTES = 12 << 20;
+const THRESHOLD_BYTES = 8 << 20;
 const LOOK_EVERY_BYTES = 2 << 20;
 
 let unseen = 0;

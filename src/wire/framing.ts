@@ -1,5 +1,5 @@
 import { pipeline } from 'node:stream';
-import { createGunzip } from 'node:zlib';
+import { createGunzip, gunzipSync } from 'node:zlib';
 import { type Body, type Meter, readBody } from '../kube/body.ts';
 import { type ApiResponse, header } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
@@ -12,6 +12,8 @@ import { splitWatch } from './watch-splitter.ts';
 /** How much is inflated at a time. A watch keeps its buffer for its whole life, and most of its events are small. */
 const INFLATED_BYTES = { answer: 256 << 10, watch: 16 << 10 };
 const ZLIB_STATE_BYTES = 32 << 10;
+/** Any one object, and a few milliseconds of work. */
+const INFLATED_AT_ONCE_BYTES = 4 << 20;
 
 /** Undefined unless the response is a 200 in JSON or protobuf. */
 export function frameList(response: ApiResponse): (ApiResponse & { body: ListBody }) | undefined {
@@ -39,6 +41,12 @@ export async function bufferResponse(
   response: ApiResponse,
   limit = MAX_HELD_BYTES / 4,
 ): Promise<ApiResponse & { body: Buffer }> {
+  const size = statedSize(response);
+  if (size <= Math.min(limit, INFLATED_AT_ONCE_BYTES)) {
+    // In pieces, all of a burst of answers would be in memory together.
+    await response.meter?.step();
+    return withBody(response, gunzipAtOnce(response.body as Buffer, size));
+  }
   const body = inflated(response);
   try {
     return withBody(response, Buffer.isBuffer(body) ? body : await readBody(body, limit, response.meter));
@@ -64,6 +72,20 @@ function withBody<T extends Body>(response: ApiResponse, body: T): ApiResponse &
 
 function inflated({ headers, body, meter }: ApiResponse, chunkSize = INFLATED_BYTES.answer): Body {
   return headers['content-encoding'] === 'gzip' ? gunzip(body, chunkSize, meter) : body;
+}
+
+/** What a gzip body that is all there says, in its last four bytes, that it inflates to. */
+function statedSize({ headers, body }: ApiResponse): number {
+  const states = headers['content-encoding'] === 'gzip' && Buffer.isBuffer(body) && body.length >= 4;
+  return states ? body.readUInt32LE(body.length - 4) : Number.POSITIVE_INFINITY;
+}
+
+function gunzipAtOnce(body: Buffer, size: number): Buffer {
+  try {
+    return gunzipSync(body, { chunkSize: size + 64, maxOutputLength: INFLATED_AT_ONCE_BYTES });
+  } catch {
+    throw malformed('its gzip stream is damaged');
+  }
 }
 
 /** Inflates no faster than it is read, so a body that inflates without end meets the reader's limits. */

@@ -49,7 +49,7 @@ type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
 
 const BATCH_BYTES = 256 << 10;
 /** What a pod's protobuf list may hold while it is rewritten: half of the budget for pods. */
-const MAX_METERED_BYTES = 24 << 20;
+const MAX_METERED_BYTES = 20 << 20;
 
 /**
  * A list that is split into items once, however many stages look at it, and only as fast as it is read.
