@@ -51,6 +51,7 @@ export class UnreadableEvent extends WatchEvent {
 /**
  * A watch as events, a batch for each network chunk. It is read once, as events or as bytes. A batch is emptied when
  * the next is asked for: each stage's generator would keep its last one in memory for as long as the watch is quiet.
+ * For the same reason, a generator must not put an event in a variable of its own.
  */
 export class WatchBody implements AsyncIterable<Buffer> {
   readonly encoding: Encoding;
