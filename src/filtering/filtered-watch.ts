@@ -105,10 +105,10 @@ export class FilteredWatch {
         if (result.done) return;
         reading = undefined;
         const batch = this.#filter(result.value);
-        const last = batch.at(-1);
         readable ||= result.value.some((event) => !(event instanceof UnreadableEvent));
         // What never was a watch passes. In one that breaks, the rest may hold objects that a filter must not let by.
-        if (readable && last instanceof UnreadableEvent && !this.#chain.idle) {
+        if (readable && batch.at(-1) instanceof UnreadableEvent && !this.#chain.idle) {
+          const last = batch.at(-1) as WatchEvent;
           return yield [...batch.slice(0, -1), new WatchEvent('ERROR', last.object)];
         }
         if (batch.length > 0) yield batch;
