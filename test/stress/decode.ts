@@ -10,11 +10,19 @@ export interface Item {
 export function decodeList(body: Buffer): { version: number; next: string; items: Item[] } {
   if (body[0] === '{'.charCodeAt(0)) {
     const { metadata, items } = JSON.parse(body.toString());
-    return { version: Number(metadata.resourceVersion), next: metadata.continue ?? '', items: items.map(fromJson) };
+    return {
+      version: Number(metadata.resourceVersion),
+      next: metadata.continue ?? '',
+      items: (items ?? []).map(fromJson),
+    };
   }
   const list = unwrap(body);
   const meta = field(list, 1);
   return { version: Number(field(meta, 2)), next: String(field(meta, 3)), items: fields(list, 2).map(fromProtobuf) };
+}
+
+export function decodeObject(body: Buffer) {
+  return body[0] === '{'.charCodeAt(0) ? fromJson(JSON.parse(body.toString())) : fromProtobuf(unwrap(body));
 }
 
 export function decodeEvent({ object, bytes }: SeenEvent) {

@@ -6,7 +6,7 @@ import { runScenario } from './launch.ts';
 const lanes = [
   ['offline'],
   ['links'],
-  ['bad-pod', 'crashes', 'power', 'disks', 'load', 'servers', 'access', 'odd-input', 'fuzz', 'installed'],
+  ['bad-pod', 'crashes', 'power', 'disks', 'load', 'servers', 'access', 'odd-input', 'model', 'fuzz', 'installed'],
 ];
 
 const all = lanes.flat();
