@@ -1,4 +1,4 @@
-import { readFileSync, statSync } from 'node:fs';
+import { readFileSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, describe, expect, test } from '@jest/globals';
 import { loadAll } from 'js-yaml';
@@ -302,6 +302,9 @@ describe('the rehearsal', () => {
     expect(await doctor(hub, 'reboot')).toEqual([
       'fail kubelet would not work: the hub would refuse to list csidrivers.storage.k8s.io',
     ]);
+    // As with a hub of an earlier version, or a disk that was full at its start.
+    rmSync(join(hub.rootDir, 'doctor.sock'));
+    expect(await doctor(hub, 'clients')).toEqual([expect.stringMatching(/^warn their requests cannot be rehearsed/)]);
   });
 });
 

@@ -75,12 +75,19 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
     });
   }
 
+  const noRehearsal = ({ message }: Error): undefined => {
+    const fix = 'run this as root; if the hub is older than this command, run `outpost install`';
+    findings.push(warn('clients', `their requests cannot be rehearsed: ${message}`, fix));
+  };
   let survey: Survey | undefined;
   if (settings.workingMode === 'edge') {
     await run('reboot', `run this as root, with the hub and the container runtime running; ${SEE_STATUS}`, async () => {
-      const evidence = status ? await fetchRehearsal(settings.rootDir) : await surveyFile(settings, options.nodeName);
+      const rehearsal = status && (await fetchRehearsal(settings.rootDir).catch(noRehearsal));
+      const evidence = rehearsal ?? (await surveyFile(settings, options.nodeName));
       survey = evidence.survey;
-      return describeVerdict(await judgeReboot(evidence, kubelet, { ...surroundingsOf(options, status), outdated }));
+      return describeVerdict(
+        await judgeReboot(evidence, kubelet, { ...surroundingsOf(options, rehearsal && status), outdated }),
+      );
     });
   }
   const pods = survey?.pods?.map(({ pod }) => pod) ?? [];
@@ -113,6 +120,7 @@ function problemsIn({ cache, credentials, serving, filtering }: HubStatus): Find
     ...(cache?.problem ? [fail('disk', `nothing is being saved: ${cache.problem}`, 'free or repair the disk')] : []),
     ...(credentials.problem ? [fail('hub', `it has no credentials: ${credentials.problem}`, SEE_STATUS)] : []),
     ...(serving.problem ? [warn('hub', `its serving certificate: ${serving.problem}`, SEE_STATUS)] : []),
+    ...(filtering.waiting ?? []).map(({ message }) => warn('filters', message, 'it applies when the link is back')),
     ...orOk(inputs, 'filters', 'they have all their inputs'),
   ];
 }

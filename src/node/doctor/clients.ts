@@ -61,12 +61,15 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
   const ofKnown = known.flatMap((program) => {
     const { mustAsk, processes, outcomes, startedAt, role } = program;
     const detour = sights.detours.find(({ process }) => processes.includes(process));
-    // A daemon that has been answered has got over a handshake that failed.
-    const lasts = ({ open, at }: Unserved): boolean => open > 0 || (at >= startedAt && !(mustAsk && outcomes[0]));
+    const flow = sights.flows.find(({ from }) => isAt(from, program.pod));
+    // One that has been answered since has got over it.
+    const lasts = ({ open, at }: Unserved): boolean =>
+      open > 0 || (at >= startedAt && !outcomes.some((outcome) => mustAsk || outcome.at > at));
     const relayed = unserved.find((client) => isOf(client, program) && lasts(client));
     const silent = around.cachedAgents && mustAsk && processes[0] && !outcomes[0] && !hasAsked(role);
     let causes = ofRefusals(program, around);
     if (detour) causes = [ofDetour(program, detour, around)];
+    else if (flow) causes = [ofDetour(program, { kind: 'direct', to: flow.to }, around)];
     else if (relayed) causes = [bypassing(program, around, relayed.why)];
     else if (silent) causes = [bypassing(program, around, 'the hub has answered nothing for it since it started')];
     return causes.map((cause) => problem(program, cause));
@@ -93,10 +96,14 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
 
 function isOf({ podUid, pid, address }: Unserved, { processes, pod }: Program): boolean {
   if (processes.some((it) => it.pid === pid || (podUid && it.podUid === podUid))) return true;
-  return !podUid && !pod?.spec?.hostNetwork && (pod?.status?.podIPs ?? []).some(({ ip }) => ip === address);
+  return !podUid && isAt(address, pod);
 }
 
-function ofDetour(program: Program, { kind, to }: Detour, around: Circumstances): Cause {
+function isAt(address: string, pod: Pod | undefined): boolean {
+  return !pod?.spec?.hostNetwork && (pod?.status?.podIPs ?? []).some(({ ip }) => ip === address);
+}
+
+function ofDetour(program: Program, { kind, to }: Omit<Detour, 'process'>, around: Circumstances): Cause {
   if (kind === 'direct') return bypassing(program, around, `it talks to ${spell(to)}, past the hub`);
   if (kind === 'proxy') {
     const why = `its HTTPS_PROXY sends what is meant for the hub to ${spell(to)}`;

@@ -1,8 +1,13 @@
+import { existsSync } from 'node:fs';
+import { open } from 'node:fs/promises';
 import { SocketAddress } from 'node:net';
 import { endianness } from 'node:os';
 import type { Endpoint } from '../install/site.ts';
 import { type Process, readProc } from './processes.ts';
 
+const CONNTRACK = '/proc/net/nf_conntrack';
+/** An entry gives both ends as the client sent them, then as they answered. */
+const ENDED_FLOW = / tcp .* (?:TIME_WAIT|CLOSE) src=(\S+) dst=(\S+) sport=\d+ dport=(\d+) .*?src=(\S+) /;
 const STATES = new Map<string, Connection['state']>([
   ['01', 'open'],
   ['02', 'dialling'],
@@ -20,6 +25,24 @@ export interface Connection {
 /** The TCP connections in the network namespace of this process, whoever holds them. */
 export async function connectionsAround({ pid }: Process): Promise<Connection[]> {
   return parseConnections((await Promise.all([readProc(pid, 'net/tcp'), readProc(pid, 'net/tcp6')])).join('\n'));
+}
+
+/** A connection that has ended, as the kernel's connection tracking remembers it. */
+export interface Flow {
+  readonly from: string;
+  readonly to: Endpoint;
+  /** Differs from `to` where that is a ClusterIP. */
+  readonly answeredBy: string;
+}
+
+/** A connection that ended in a reset, as many do, leaves no socket behind. Not every kernel shows these. */
+export async function* endedFlows(): AsyncGenerator<Flow> {
+  if (!existsSync(CONNTRACK)) return;
+  for await (const line of (await open(CONNTRACK)).readLines()) {
+    const [, from, host = '', port, by = ''] = ENDED_FLOW.exec(line) ?? [];
+    if (from)
+      yield { from: canonical(from), to: { host: canonical(host), port: Number(port) }, answeredBy: canonical(by) };
+  }
 }
 
 /** Of /proc/net/tcp or tcp6. */

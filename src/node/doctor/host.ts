@@ -45,6 +45,11 @@ export async function checkService(version: string | undefined): Promise<Finding
   if (existsSync(HUB_UNIT_FILE) && !(await enabled())) {
     return [warn('hub', `${HUB_UNIT} is not enabled`, `run \`systemctl enable ${HUB_UNIT}\``)];
   }
+  if (existsSync(HUB_SOCKET_FILE) && !(await isActive(HUB_SOCKET))) {
+    return [
+      warn('hub', `${HUB_SOCKET} is not active, so another program could take kubelet's port`, 'run `outpost install`'),
+    ];
+  }
   return [ok('hub', `version ${version} is running`)];
 }
 

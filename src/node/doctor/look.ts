@@ -3,8 +3,8 @@ import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { readIfPresent } from '../install/changes.ts';
 import { type Endpoint, namesEndpoint } from '../install/site.ts';
-import { type Connection, canonical, connectionsAround, isSame } from './connections.ts';
-import { environmentOf, listProcesses, type Process, socketsOf } from './processes.ts';
+import { type Connection, canonical, connectionsAround, endedFlows, type Flow, isSame } from './connections.ts';
+import { environmentOf, listProcesses, type Process, readProc, socketsOf } from './processes.ts';
 
 const CNI_DIR = '/etc/cni/net.d';
 
@@ -22,7 +22,7 @@ export interface Routes {
 
 /** A connection that does not end at the hub. */
 export interface Detour {
-  /** The one that holds it, or for a closed one any process of its pod. */
+  /** The one that holds it, or any process of its pod. */
   readonly process: Process;
   /** `blocked` is an attempt to reach the hub that gets no answer. */
   readonly kind: 'direct' | 'proxy' | 'blocked';
@@ -32,28 +32,35 @@ export interface Detour {
 export interface Sights {
   readonly processes: readonly Process[];
   readonly detours: readonly Detour[];
+  /** The last one from each address that ended at the API server. */
+  readonly flows: readonly Flow[];
   /** The kubeconfigs of the network plugin in use that name the API server. Its programs end too soon to be seen. */
   readonly pluginFiles: readonly string[];
 }
 
 /** Goes through the sockets of every network namespace. It only reads /proc, and connects to nothing. */
-export async function look(routes: Routes, hubPid: number | undefined): Promise<Sights> {
+export async function look(routes: Routes): Promise<Sights> {
   const processes = await listProcesses();
   const self = processes.find(({ pid }) => pid === process.pid) as Process;
   const servers = (await Promise.all(routes.servers.map(resolve))).flat();
   const detours: Detour[] = [];
   for (const network of new Set(processes.map((it) => it.network))) {
-    const members = processes.filter((it) => it.network === network && it !== self && it.pid !== hubPid);
+    const members = processes.filter((it) => it.network === network);
     if (!members[0]) continue;
     const connections = await connectionsAround(members[0]);
     const suspect = await pastTheHub(connections, routes, servers, self);
     for (const member of members) detours.push(...(await detoursOf(member, suspect, connections, routes)));
-    const closed = suspect.find(({ state }) => state === 'closed');
-    if (closed && network !== self.network) detours.push({ process: members[0], kind: 'direct', to: closed.remote });
+    // In a pod's own network a connection is that pod's, even if its process has ended.
+    const any = suspect.find(({ remote }) => servers.some((server) => isSame(remote, server)));
+    if (any && network !== self.network) detours.push({ process: members[0], kind: 'direct', to: any.remote });
   }
   const named = [...routes.servers, ...servers, ...(routes.service ? [routes.service] : [])];
+  const flows = new Map<string, Flow>();
+  for await (const flow of endedFlows()) {
+    if (flow.answeredBy !== routes.hub.host && named.some((it) => isSame(flow.to, it))) flows.set(flow.from, flow);
+  }
   const pluginFiles = pluginKubeconfigs().filter((file) => named.some((server) => namesEndpoint(file, server)));
-  return { processes, detours, pluginFiles };
+  return { processes, detours, flows: [...flows.values()], pluginFiles };
 }
 
 async function pastTheHub(
@@ -83,6 +90,8 @@ async function detoursOf(member: Process, suspect: Connection[], all: Connection
   // The proxy's name may mean something only inside the pod, so its port has to do.
   const toProxy = proxy ? all.filter(({ remote }) => remote.port === proxy.port) : [];
   if (suspect.length + toProxy.length === 0) return [];
+  // The hub, and commands such as this one.
+  if (!member.podUid && /\/outpost(\.js)?\0/.test(await readProc(member.pid, 'cmdline'))) return [];
   const held = await socketsOf(member);
   return [...suspect, ...toProxy]
     .filter(({ inode }) => held.has(inode))

@@ -38,10 +38,9 @@ export function programsOf(
     const client = clients.find(({ holder }) => holder?.pod && holder.pod.uid === uid);
     return { name: keyOf(pod.metadata), pod, ...standing(pod, own), ...askedSinceStart(client, own) };
   });
-  const ofHost = [...new Set(onHost.map(({ name }) => name))].map((name): Program => {
-    const own = onHost.filter((it) => it.name === name);
-    const label = `the program ${name} (process ${own[0]?.pid})`;
-    return { name: label, ...standing(undefined, own), ...askedSinceStart(undefined, own) };
+  const ofHost = onHost.map((it): Program => {
+    const name = `the program ${it.name} (process ${it.pid})`;
+    return { name, ...standing(undefined, [it]), ...askedSinceStart(undefined, [it]) };
   });
   const ofTokens = clients.flatMap((client): Program[] => {
     if (!client.holder || client.holder.pod) return [];

@@ -48,13 +48,13 @@ const FILL_CACHE =
 
 /** If this node rebooted offline now, what would not work, and why? Images and sockets are checked where kubelet runs. */
 export async function judgeReboot(
-  { survey, clients = [], pid }: Evidence,
+  { survey, clients = [] }: Evidence,
   kubelet: Kubelet | undefined,
   around: Surroundings,
 ): Promise<Verdict> {
   const pods = (survey.pods ?? []).map(({ pod }) => pod).filter(startsAgain);
-  const nothing = { processes: [], detours: [], pluginFiles: [] };
-  const sights = kubelet ? await look({ ...around, service: survey.apiService }, pid) : nothing;
+  const nothing = { processes: [], detours: [], flows: [], pluginFiles: [] };
+  const sights = kubelet ? await look({ ...around, service: survey.apiService }) : nothing;
   const programs = programsOf(pods, clients, sights.processes, kubelet?.pid);
   return {
     pods,

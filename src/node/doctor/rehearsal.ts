@@ -21,8 +21,6 @@ export interface RehearsedClient {
 }
 
 export interface Rehearsal {
-  /** The hub's process. */
-  readonly pid: number;
   readonly survey: Survey;
   readonly clients: readonly RehearsedClient[];
 }
@@ -52,7 +50,7 @@ export async function rehearse(questions: Questions, chain: Handler, survey: Sur
     }
     clients.push({ holder, outcomes, overflowed });
   }
-  return { pid: process.pid, survey, clients };
+  return { survey, clients };
 }
 
 /** The one that kubelet would be given for the pod. */
