@@ -72,6 +72,7 @@ await rig.cluster.admin.create(secret({ namespace: 'default', name: 'till-key' }
 const till = rig.pod({ name: 'till' }, { volumes: { key: { secret: { secretName: 'till-key' } } } });
 
 await step('the first release is installed', async () => {
+  await patiently(async () => (await rig.nodeReadiness()) === 'True');
   await rig.run([first, 'install']);
   await rig.podReady(await rig.cluster.admin.create(till));
   await patiently(() => assertCacheReadBy([first]));
@@ -126,6 +127,23 @@ await step('with its own TPM, the pod starts after a reboot with no link', async
   await rig.restoreLink();
   await renewing();
 });
+
+await step(
+  'systemd takes the port before any ordinary service starts, and kubelet does not start without it',
+  async () => {
+    const since = async (unit: string) =>
+      Number(await rig.run(['systemctl', 'show', '--property=ActiveEnterTimestampMonotonic', '--value', unit]));
+    assert((await since('outpost.socket')) <= (await since('basic.target')));
+
+    await rig.sh('systemctl stop kubelet outpost.socket outpost');
+    const other = rig.spawn(['socat', 'TCP-LISTEN:10261,bind=127.0.0.1,reuseaddr', '/dev/null']);
+    await other.until(async () => (await holders(10261)).length > 0);
+    assert.notEqual((await rig.attempt(['systemctl', 'start', 'kubelet'])).code, 0);
+    assert(other.running, 'something connected to the other program');
+    await other.stop();
+    await renewing();
+  },
+);
 
 await step('a new proxy-port moves the socket and kubelet, and a taken one is rolled back', async () => {
   const other = rig.spawn(['socat', 'TCP-LISTEN:10300,bind=127.0.0.1', '/dev/null']);
