@@ -1,4 +1,5 @@
 import { type ApiRequest, type ApiResponse, type Handler, header, type Stage } from '../../kube/handler.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
 import { formatOf } from '../../wire/encoding.ts';
 import { frameWatch } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
@@ -10,6 +11,7 @@ import { MAX_READ_BYTES } from '../reading/document.ts';
 import { momentOf } from '../reading/moment.ts';
 import { type Scope, scopeOf } from '../views/scope.ts';
 import { acceptedBy, formOf, idOf, isKeptRead, type Owner, type Subject, subjectOf } from '../views/subject.ts';
+import type { View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
 import { objectIn } from '../writes/write.ts';
 import { ListRecorder } from './lists.ts';
@@ -40,7 +42,11 @@ export function recording(views: Views, owners: Owners, pace: RelistPace): Stage
 
     function record(subject: Subject, request: ApiRequest, response: ApiResponse, askedAt: number): ApiResponse {
       // A look into the past says nothing about the present.
-      if (request.options.continue === '' && momentOf(request)?.at === 'exactly') return response;
+      const { continue: page, resourceVersion } = request.options;
+      const past = page === '' && momentOf(request)?.at === 'exactly';
+      const isLater = (view: View): boolean =>
+        compareVersions(views.holderOf(view)?.head.resourceVersion ?? '', resourceVersion) > 0;
+      if (past && views.catalog.overlapping(subject, subject.scope).some(isLater)) return response;
       if (subject.form === 'document') return recordVerbatim(views, subject, response, askedAt);
       if (request.verb === 'list') return lists.record(subject, request, response, askedAt);
       return whenWhole(response, MAX_READ_BYTES, (whole) => {
