@@ -4,6 +4,7 @@ import { afterEach, describe, expect, test } from '@jest/globals';
 import { loadAll } from 'js-yaml';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
 import { settingsTable } from '../../src/cli/settings/index.ts';
+import { autonomyOf } from '../../src/kube/autonomy.ts';
 import { annotator } from '../../src/node/doctor/annotation.ts';
 import { checkCredentials, checkLink } from '../../src/node/doctor/link.ts';
 import { permissionsFor } from '../../src/node/doctor/permissions.ts';
@@ -50,6 +51,13 @@ async function doctor(hub: Hub, ...checks: string[]) {
   expect(findings.filter(({ level, fix }) => level !== 'ok' && !fix)).toEqual([]);
   expect(code).toBe(findings.some(({ level }) => level === 'fail') ? 1 : 0);
   return findings.filter(({ check }) => checks.includes(check)).map(({ level, message }) => `${level} ${message}`);
+}
+
+/** Runs each kubectl command in the fix of the first finding whose message has this. */
+async function typeFix(hub: Hub, cluster: Cluster, message: string) {
+  const { stdout } = await outpost(['doctor', '-o', 'json', ...toArguments(hub.flags)]);
+  const { fix } = JSON.parse(stdout).find((finding: any) => finding.message.includes(message));
+  for (const [, command] of fix.matchAll(/`kubectl ([^`]+)`/g)) await cluster.kubectl(command.split(' '));
 }
 
 async function sendAsNode(cluster: Cluster, nodeName: string) {
@@ -105,11 +113,13 @@ describe('the shipped RBAC', () => {
       ]),
     );
 
-    await cluster.kubectl(['apply', '-f', rbac, '-f', join(projectRoot, 'config/networkpolicy.yaml')]);
+    await typeFix(hub, cluster, 'one shared watch');
+    await cluster.kubectl(['apply', '-f', join(projectRoot, 'config/networkpolicy.yaml')]);
     await eventually(async () =>
       expect(await doctor(hub, 'permissions')).toEqual([expect.stringContaining('topology by pool')]),
     );
-    await cluster.kubectl(/kubectl (create clusterrolebinding .*)/.exec(readFileSync(rbac, 'utf8'))![1].split(' '));
+    await typeFix(hub, cluster, 'topology by pool');
+    expect(readFileSync(rbac, 'utf8')).toContain('kubectl create clusterrolebinding outpost-pools');
     await cluster.admin.create(configMap({ namespace: 'kube-system', name: 'yurt-hub-cfg' }, { cache_agents: 'till' }));
     await hub.restart();
     await eventually(async () =>
@@ -163,6 +173,9 @@ test('doctor names what each pod would lack after an offline reboot, until kubel
     expect.stringMatching(/^warn no DNS server/),
     `warn ${namespace}/till would be evicted about 5m50s into an outage`,
   ]);
+  await typeFix(hub, cluster, 'would be evicted');
+  const { metadata: asking } = await cluster.admin.get(node({ name: nodeName }));
+  expect(autonomyOf(asking)).toEqual({ state: 'on', seconds: Infinity });
 });
 
 test("doctor finds an expired certificate, another user's, and a port that is taken", async () => {
@@ -278,6 +291,12 @@ describe('the rehearsal', () => {
     expect((await kept.client.request(configMaps)).status).toBe(200);
     expect((await lost.client.request(configMaps)).status).toBe(503);
     hub.link.restore();
+    await typeFix(hub, cluster, 'refuse to list configmaps');
+    await eventually(async () => {
+      await readKubeletsLists(hub);
+      await lost.client.get(configMaps);
+      expect(await doctor(hub, 'clients')).toEqual([expected[1]]);
+    });
     await cluster.kubectl(['delete', 'pod', '-n', namespace, 'lost', '--force']);
     await eventually(async () => {
       await readKubeletsLists(hub);

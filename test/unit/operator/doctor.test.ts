@@ -1,8 +1,11 @@
 import { chmodSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { uptime } from 'node:os';
 import { join } from 'node:path';
-import { expect, test } from '@jest/globals';
+import { describe, expect, test } from '@jest/globals';
+import { judgeClients } from '../../../src/node/doctor/clients.ts';
 import { checkEviction } from '../../../src/node/doctor/eviction.ts';
 import { checkDisk, checkKey, checkKubelet } from '../../../src/node/doctor/host.ts';
+import { programsOf } from '../../../src/node/doctor/programs.ts';
 import { describeVerdict, judgeReboot } from '../../../src/node/doctor/reboot.ts';
 import { tempDir } from '../../support/index.ts';
 
@@ -98,4 +101,37 @@ test('kubelet must name the hub, without a bootstrap kubeconfig', async () => {
     { level: 'fail', message: expect.stringContaining('not name the hub') },
   ]);
   expect(await check(10261, true)).toMatchObject([{ level: 'fail', message: expect.stringContaining('overwrite') }]);
+});
+
+describe('a client that the hub could not serve', () => {
+  const nothing = { processes: [], detours: [], flows: [], pluginFiles: [] };
+  const judge = (client: object, clients: any[] = []) => {
+    const unserved = [{ address: '10.77.0.2', why: 'no CA', open: 0, at: uptime(), ...client }];
+    const problems = judgeClients(programsOf([], clients, [], undefined), nothing, { ...surroundings, unserved });
+    return problems.map(({ client, role }) => `${client}: ${role ?? 'application'}`);
+  };
+
+  test('is named by its address for a while, and not once its pod has gone', () => {
+    expect(judge({})).toEqual(['a client at 10.77.0.2: application']);
+    expect(judge({ at: uptime() - 3600 })).toEqual([]);
+    expect(judge({ podUid: 'gone' })).toEqual([]);
+  });
+
+  test("fails the reboot if it is the network plugin's program, however long ago, until the hub has answered that", () => {
+    const plugin = { executable: '/opt/cni/bin/calico', at: uptime() - 3600 };
+    expect(judge(plugin)).toEqual(['the program /opt/cni/bin/calico: the network plugin']);
+    const outcomes = [{ agent: 'calico', kind: 'get pods', at: uptime(), write: false, refused: false }];
+    expect(judge(plugin, [{ holder: { user: 'calico-cni-plugin' }, outcomes }])).toEqual([]);
+  });
+});
+
+test("an owner's name that is shell code stays out of the fix", () => {
+  const fixWith = (name: string) => {
+    const owned = pod('a', {}, { uid: 'a', ownerReferences: [{ kind: 'DaemonSet', name, controller: true }] });
+    const outcomes = [{ agent: 'till', kind: 'get pods', at: 1, write: false, refused: true }];
+    const programs = programsOf([owned], [{ holder: { pod: { uid: 'a' } }, outcomes } as any], [], undefined);
+    return judgeClients(programs, { processes: [], detours: [], flows: [], pluginFiles: [] }, surroundings)[0].fix;
+  };
+  expect(fixWith('till')).toContain('kubectl -n shop patch daemonset/till -p');
+  expect(fixWith('till; reboot')).not.toContain('reboot');
 });
