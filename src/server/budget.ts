@@ -21,6 +21,9 @@ export interface Holder {
 /** Shared, because a new reason would cost a stack trace for each request. */
 export const OVER = new DOMException('nobody waits for this answer any more', 'AbortError');
 
+/** Once this much has been freed, somebody else may hold the most. */
+const RANK_EVERY_BYTES = 1 << 20;
+
 /** One holder's part of the budget. */
 export class Account implements Meter {
   readonly holder: Holder;
@@ -88,19 +91,31 @@ export class Budget {
   }
 
   enforce(): void {
-    if (this.bytes <= this.#limit || this.#enforcing) return;
+    if (this.bytes > this.#limit && !this.#enforcing) this.enforceAfter(() => {});
+  }
+
+  /** For many changes in a row, each of which would otherwise have all accounts ranked. */
+  enforceAfter(changes: () => void): void {
     this.#enforcing = true;
     try {
-      while (this.bytes > this.#limit) {
-        const worst = worstOf([...this.#accounts]);
-        if (!worst) break;
-        this.cuts++;
-        worst.close();
-        worst.holder.cut();
-      }
+      changes();
+      while (this.bytes > this.#limit && this.#cutWorst());
     } finally {
       this.#enforcing = false;
     }
+  }
+
+  /** False where nothing can be cut. */
+  #cutWorst(): boolean {
+    const worst = worstOf([...this.#accounts]);
+    const goal = Math.max(this.#limit, this.bytes - RANK_EVERY_BYTES);
+    for (const account of worst) {
+      this.cuts++;
+      account.close();
+      account.holder.cut();
+      if (this.bytes <= goal) break;
+    }
+    return worst.length > 0;
   }
 
   /** For `Account`. A thing that several hold counts once, with the largest size that any of them has stated. */
@@ -125,21 +140,21 @@ export class Budget {
 }
 
 /**
+ * The accounts of whoever holds the most, in the order in which to cut them.
+ *
  * By address first, which a pod cannot make up. `hostNetwork` pods share one, so then by token. Tokens that the server
  * has not accepted count as one, or a pod could spread its load over made-up ones and leave kube-proxy the largest.
  */
-function worstOf(all: readonly Account[]): Account | undefined {
+function worstOf(all: readonly Account[]): Account[] {
   const atAddress = heaviest(all, ({ address }) => address);
   const accepted = new Set<string | undefined>();
   for (const { holder } of atAddress) if (holder.accepted) accepted.add(holder.token);
   const cuttable = atAddress.filter(({ holder }) => holder.cuttable);
-  let worst: Account | undefined;
-  for (const account of heaviest(cuttable, ({ token }) => (accepted.has(token) ? token : undefined))) {
-    // Among equals, the newest request, which can still be told to come back, or the oldest idle connection.
-    const lead = account.bytes - (worst?.bytes ?? 0);
-    if (lead > 0 || (lead === 0 && account.holder.token !== undefined)) worst = account;
-  }
-  return worst;
+  const worst = heaviest(cuttable, ({ token }) => (accepted.has(token) ? token : undefined));
+  // Among equals, the oldest idle connection, or the newest request, which can still be told to come back.
+  const connections = worst.filter(({ holder }) => holder.token === undefined);
+  const requests = worst.filter(({ holder }) => holder.token !== undefined).reverse();
+  return [...connections, ...requests].sort((a, b) => b.bytes - a.bytes);
 }
 
 /** The accounts of the group that holds the most. */

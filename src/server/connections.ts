@@ -127,14 +127,18 @@ export class Connections {
     if (this.#idle.size <= UNMETERED_IDLE) return;
     this.#headTimer ??= setTimeout(() => {
       this.#headTimer = undefined;
-      for (const connection of this.#idle) {
-        const bytes = connection.socket.bytesRead - connection.idleFromByte;
-        if (bytes < SMALL_HEAD_BYTES) continue;
-        connection.account ??= this.#open(connection, 0);
-        connection.account.hold(connection, Math.min(bytes, LIMITS.headerBytes));
-      }
+      this.budget.enforceAfter(() => this.#meterHeads());
       this.#watchHeads();
     }, METER_HEADS_MS).unref();
+  }
+
+  #meterHeads(): void {
+    for (const connection of this.#idle) {
+      const bytes = connection.socket.bytesRead - connection.idleFromByte;
+      if (bytes < SMALL_HEAD_BYTES) continue;
+      connection.account ??= this.#open(connection, 0);
+      connection.account.hold(connection, Math.min(bytes, LIMITS.headerBytes));
+    }
   }
 
   #unlist(connection: Connection): void {
