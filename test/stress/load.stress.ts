@@ -5,7 +5,7 @@ import { connect } from 'node:net';
 import { connect as connectTls } from 'node:tls';
 import { peakRssMb } from '../bench/measure.ts';
 import { configMap, eventually, service, times, type Watch } from '../support/index.ts';
-import { assertSound, dice, footprint, repeat, report, short, size, staysFlat } from './scenario.ts';
+import { assertSound, atMost, dice, footprint, repeat, report, short, size, staysFlat } from './scenario.ts';
 import { openScene } from './scene.ts';
 
 const scene = await openScene('load');
@@ -18,14 +18,14 @@ const subjects = [
 ];
 await admin.createAll(subjects);
 
-/** Of the node and of a pod, shared and not, in turn. */
+/** Of the node and of a pod, shared and not, in turn. The pod has a connection for each, and 250 fit its budget. */
 async function openWatches(count: number) {
   const { resourceVersion } = (await admin.json(scene.path('services'))).metadata;
   const watches: Watch[] = [];
   await repeat(count, 20, async (index) => {
     const path = scene.path(index & 2 ? 'services' : 'configmaps');
     const query = `fieldSelector=metadata.name%3Dwatched&resourceVersion=${resourceVersion}`;
-    watches.push(await (index & 1 ? pod : kubelet).watch(`${path}?${query}`));
+    watches.push(await (index & 1 && index < 500 ? pod : kubelet).watch(`${path}?${query}`));
   });
   return watches;
 }
@@ -48,7 +48,10 @@ async function quiet() {
 }
 
 /** What an earlier load has left in the heap would hide this one's growth. */
-const afresh = () => short || hub.restart();
+async function afresh() {
+  atMost('peak RSS meanwhile', peakRssMb(hub.pid), 200, ' MB');
+  if (!short) await hub.restart();
+}
 
 const watchCount = size(2000, 60);
 const afterRounds = [];
@@ -111,7 +114,7 @@ staysFlat(
   await flood(events / 2),
   await flood(events / 2),
 );
-report('peak RSS meanwhile', peakRssMb(hub.pid), ' MB');
+atMost('peak RSS meanwhile', peakRssMb(hub.pid), 200, ' MB');
 for (const watch of [...stalled, ...lively]) watch.close();
 for (const subject of subjects) await admin.delete(subject);
 await quiet();

@@ -1,4 +1,5 @@
-// Renews a lease through each client in turn, in a thread that the busy main one cannot delay. A message collects the times.
+// Renews a lease through the hub and others directly, all at the same moment, in a thread that the busy main one cannot
+// delay. A message collects the rounds, each with a time for each request.
 import { once } from 'node:events';
 import http from 'node:http';
 import https from 'node:https';
@@ -6,23 +7,31 @@ import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { parentPort, workerData } from 'node:worker_threads';
 
-const { clients, path } = workerData;
 const headers = { 'content-type': 'application/json' };
-let body = JSON.stringify(workerData.lease);
 const rounds = [];
 parentPort.on('message', () => parentPort.postMessage(rounds.splice(0)));
 
-async function renew({ url, ca, cert, key }) {
-  const start = performance.now();
-  const request = (ca ? https : http).request(url, { method: 'PUT', path, headers, ca, cert, key });
-  const [response] = await once(request.end(body), 'response');
-  body = await text(response);
-  if (response.statusCode !== 200) throw new Error(`a lease renewal got ${body}`);
-  return performance.now() - start;
+/** With a body, it is the lease, and the answer is the next one. */
+function sender({ client: { url, ca, cert, key }, path, body }) {
+  const protocol = ca ? https : http;
+  const options = {
+    method: body ? 'PUT' : 'GET',
+    path,
+    headers,
+    agent: new protocol.Agent({ keepAlive: true, ca, cert, key }),
+  };
+  return async () => {
+    const start = performance.now();
+    const [response] = await once(protocol.request(url, options).end(body), 'response');
+    const answer = await text(response);
+    if (response.statusCode !== 200) throw new Error(`${path} got ${answer}`);
+    body &&= answer;
+    return performance.now() - start;
+  };
 }
 
+const senders = workerData.map(sender);
 for (let count = 0; count < 100_000; count++) {
-  const times = [];
-  for (const client of clients) times.push(await sleep(50).then(() => renew(client)));
-  rounds.push(times);
+  rounds.push(await Promise.all(senders.map((send) => send())));
+  await sleep(50);
 }
