@@ -114,7 +114,9 @@ export async function perform(caller: Caller, read: Read) {
       if (!isRefusal(verdict!) && !read.oddity && read.from !== 'exact') breach("not the server's status");
     }
   }
-  if (isLive && !remembered) judge.answered(caller, read.verb, read, status);
+  // The server's yes may have reached the hub though the caller's connection broke.
+  if (status === BROKEN && verdict && !isRefusal(verdict)) judge.answered(caller, read.verb, read, verdict);
+  else if (isLive && !remembered) judge.answered(caller, read.verb, read, status);
   counts.add(`${state} ${tells ? 'answered' : isRefusal(status) ? 'refused' : 'failed'}`);
   if (!tells) return status;
 
