@@ -15,6 +15,8 @@ import { isGatewayError } from './prober.ts';
 const IMPATIENT_MS = 2000;
 /** The server answers 401 to a bad token of this form. It takes any other `Authorization` for anonymous. */
 const BEARER = /^bearer \S+$/i;
+/** It reads the same in JSON and in protobuf. */
+const JWT = /eyJ[\w-]+\.[\w-]+\.[\w-]+/;
 const ACCEPTED_TOKENS = {
   max: 512,
   maxSize: 1 << 20,
@@ -30,7 +32,7 @@ export class Sender {
   readonly received = new Tally('agent', 'resource');
   readonly #link: ServerLink;
   readonly #credentials: CredentialSource;
-  /** The `Authorization` headers that the server has lately accepted. */
+  /** The `Authorization` headers that the server has lately accepted or issued. */
   readonly #accepted = new LRUCache<string, true>(ACCEPTED_TOKENS);
 
   constructor(link: ServerLink, credentials: CredentialSource) {
@@ -90,6 +92,7 @@ export class Sender {
       }
 
       if (caller.kind === 'token') this.#noteToken(caller.authorization, answer.status);
+      else if (target?.subresource === 'token' && answer.status === 201) this.#noteIssued(answer);
       if (isGatewayError(answer) && Buffer.isBuffer(answer.body)) {
         if (retries > 0 && isRead(request, upgrade)) {
           await this.#checkBeforeRetry(server);
@@ -139,6 +142,12 @@ export class Sender {
   async #explain(server: ApiServer, error: ConnectionError): Promise<never> {
     if (!(await this.#link.isOutage(server))) throw error;
     throw new UnreachableError(this.#link.offline.why, { cause: error, sent: error.sent });
+  }
+
+  /** While no new connection can be opened, a pod's renewed token could never prove itself on one. */
+  #noteIssued({ body }: Answer): void {
+    const token = Buffer.isBuffer(body) && JWT.exec(body.toString('latin1'));
+    if (token) this.#accepted.set(`Bearer ${token[0]}`, true);
   }
 
   #noteToken(authorization: string, status: number): void {

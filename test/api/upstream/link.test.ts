@@ -6,7 +6,15 @@ import { text } from 'node:stream/consumers';
 import { connect as connectTls } from 'node:tls';
 import { expect, test } from '@jest/globals';
 import { UnreachableError } from '../../../src/kube/status.ts';
-import { configMap, createAuthority, eventually, sharedCluster, startRelay, times } from '../../support/index.ts';
+import {
+  configMap,
+  createAuthority,
+  eventually,
+  protobuf,
+  sharedCluster,
+  startRelay,
+  times,
+} from '../../support/index.ts';
 import { closeLater, connect, connectByRelay, startImpostor } from './connect.ts';
 import { createIntermediate } from './intermediate.ts';
 
@@ -222,6 +230,29 @@ test.concurrent.each(['refused', 'a name that does not resolve', 'a resolver tha
     await eventually(() =>
       expect(messages(hub)).toEqual(['new connections fail; using those that are open', 'new connections work again']),
     );
+  },
+);
+
+test.concurrent.each(['application/json', protobuf])(
+  "while new connections fail, a pod's renewed token (in %s) takes the one that its last token had",
+  async (accept) => {
+    const namespace = await cluster.namespace();
+    await cluster.grant(`system:serviceaccount:${namespace}:default`, [{ resources: ['configmaps'], verbs: ['*'] }]);
+    const maps = `/api/v1/namespaces/${namespace}/configmaps`;
+    const hub = await connectByRelay();
+    const renew = async () => {
+      const url = `/api/v1/namespaces/${namespace}/serviceaccounts/default/token`;
+      const { text } = await hub.ask(url, { method: 'POST', json: { spec: {} }, headers: { accept } });
+      return { caller: { kind: 'token', authorization: `Bearer ${/eyJ[\w.-]+/.exec(text)?.[0]}` } } as const;
+    };
+    const first = await renew();
+    for (let i = 0; i < 2; i++) await hub.watch(maps, first);
+    // The connection for untried tokens goes, as it does once it is idle.
+    await hub.watch(maps, { caller: { kind: 'token', authorization: 'Bearer bad' } }).catch(() => {});
+    hub.relay.refuseNew();
+    const watch = await hub.watch(maps, await renew());
+    await cluster.admin.create(configMap({ namespace, name: 'during' }));
+    await watch.next(({ object }) => object.metadata.name === 'during');
   },
 );
 
