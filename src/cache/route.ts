@@ -1,6 +1,6 @@
 import type { ApiRequest, ApiResponse, Handler } from '../kube/handler.ts';
 import { namesVersion } from '../kube/resource-version.ts';
-import { UnreachableError } from '../kube/status.ts';
+import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { Tally } from '../telemetry.ts';
 import { bufferResponse } from '../wire/framing.ts';
 import type { Identity } from './callers/callers.ts';
@@ -75,7 +75,8 @@ export class Router {
     try {
       answer = await this.#online(request);
     } catch (error) {
-      const remembered = kept && error instanceof UnreachableError && (await this.#offline(request, 'link down'));
+      const reason = error instanceof UnreachableError ? 'link down' : failsNode(request, error) && 'server error';
+      const remembered = kept && reason && (await this.#offline(request, reason));
       if (!remembered) throw error;
       return remembered;
     }
@@ -116,6 +117,11 @@ export class Router {
     } else this.misses.note(request, selected ? 'not in the cache' : 'agent or caller is not cached');
     return answer;
   }
+}
+
+/** A pod may have made its own connection fail, to get past the server. The node would gain nothing by that. */
+function failsNode({ caller, verb }: ApiRequest, error: unknown): boolean {
+  return error instanceof ConnectionError && caller.kind === 'node' && verb !== 'watch';
 }
 
 /** A 504 for a named version tells the client that the version is from another history. That must reach it. */

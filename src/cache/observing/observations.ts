@@ -98,9 +98,9 @@ export class Observations {
 
   #isNeeded(owner: string, resource: Scope, observation: Observation): boolean {
     const scope = { ...resource, namespace: observation.namespace, name: observation.name };
-    return (
-      this.#rivals(owner, scope).some((head) => predates(head, observation)) || this.#views.isFilling({ owner }, scope)
-    );
+    const agrees = ({ reply }: ViewHead): boolean => observation.state === 'gone' && reply?.status === 404;
+    const lacks = (head: ViewHead): boolean => !agrees(head) && predates(head, observation);
+    return this.#rivals(owner, scope).some(lacks) || this.#views.isFilling({ owner }, scope);
   }
 
   /** A remembered 403 says nothing about objects. */

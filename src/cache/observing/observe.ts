@@ -27,6 +27,7 @@ const TELLING = new Set([
 /** Past these, a list outdates more of the older views than it need. */
 const MAX_KEYS = 1024;
 const MAX_NEWER_OBJECTS = 256;
+const MAX_LABELS = 256;
 
 /** Notes what an answer tells a principal, as it passes. `from` is the view that gave it, if one did. */
 export function observe(
@@ -135,6 +136,7 @@ class Observer {
     const keys: number[] = [];
     let lastKey = '';
     let highest = '';
+    let labels = 0;
     return {
       add: (object): void => {
         const { resourceVersion } = object.meta;
@@ -144,7 +146,10 @@ class Observer {
         }
         if (compareVersions(resourceVersion, oldest) <= 0) return;
         if (compareVersions(resourceVersion, highest) > 0) highest = resourceVersion;
-        if (newer.length <= MAX_NEWER_OBJECTS) newer.push(factOf(object));
+        if (newer.length > MAX_NEWER_OBJECTS) return;
+        // They are held for as long as the reader takes, and one object can have a megabyte of them.
+        if (labels <= MAX_LABELS) labels += Object.keys(object.labels).length;
+        newer.push(factOf(object, labels <= MAX_LABELS));
       },
       end: (version, extent): void => {
         if (newer.length > MAX_NEWER_OBJECTS) this.#about('unknown', highest);
@@ -197,6 +202,7 @@ class Observer {
 /** Where the lack of an object counts: in all of the scope, up to the end of a first page, or nowhere. */
 type Extent = 'whole' | 'start' | 'part';
 
-function factOf({ meta: { namespace, name, resourceVersion }, labels }: RawObject): Fact {
-  return { state: 'present', namespace, name, version: resourceVersion, labels };
+function factOf(object: RawObject, withLabels = true): Fact {
+  const { namespace, name, resourceVersion: version } = object.meta;
+  return { state: 'present', namespace, name, version, labels: withLabels ? object.labels : undefined };
 }

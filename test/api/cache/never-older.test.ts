@@ -1,4 +1,5 @@
 import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
+import { ConnectionError } from '../../../src/kube/status.ts';
 import {
   type Client,
   configMap,
@@ -161,6 +162,32 @@ test("kubelet's list of pods has what it has since patched or deleted, though it
     ['web-2', 'Pending'],
   ]);
   await restoreLink(hub);
+});
+
+test("a client's many 404s do not cost it the objects that it found", async () => {
+  const ns = await cluster.namespace();
+  await cluster.grant(accountOf(ns), [{ resources: ['configmaps'], verbs: ['get'] }], ns);
+  await admin.create(configMap({ namespace: ns, name: 'found' }));
+  const app = hub.podClient({ token: await cluster.token(ns), agent: 'coredns' });
+  const get = async (name: string) => (await app.request(`/api/v1/namespaces/${ns}/configmaps/${name}`)).status;
+  await eventually(async () => (await get('found')) === 200);
+  for (let i = 0; i < 130; i++) await get(`optional-${i}`);
+  await cutLink(hub);
+  expect([await get('found'), await get('optional-129')]).toEqual([200, 404]);
+  await restoreLink(hub);
+});
+
+test("where only a request's connection fails, kubelet is answered from the cache and a pod is not", async () => {
+  const ns = await cluster.namespace();
+  await cluster.grant(accountOf(ns), [{ resources: ['pods'], verbs: ['list'] }]);
+  const node = await cacheInProcess();
+  const as = { token: await cluster.token(ns), agent: 'coredns' };
+  await eventually(async () => (await node.ask(node.ownPods, as)).status === 200);
+  await node.ask(node.ownPods);
+  node.between.intercept = () => Promise.reject(new ConnectionError('getaddrinfo EAI_AGAIN', { sent: false }));
+  expect((await node.ask(node.ownPods)).status).toBe(200);
+  await expect(node.ask(node.ownPods, as)).rejects.toMatchObject({ status: { code: 502 } });
+  await node.cache.close();
 });
 
 test('a read with a parameter that the hub does not know is neither kept, shared nor answered offline', async () => {
