@@ -1,4 +1,5 @@
 import { X509Certificate } from 'node:crypto';
+import { lookup } from 'node:dns/promises';
 import { once } from 'node:events';
 import { join } from 'node:path';
 import { connect } from 'node:tls';
@@ -143,14 +144,12 @@ export class Forwarding {
   async #learn(signal: AbortSignal): Promise<{ clusterIP: string; names: string[] }> {
     const { address, credentials } = this.#options;
     const { send, dialRaw } = this.#parts.upstream;
+    // First, since its own requests would come back to the hub, and none would be answered.
+    if (this.#ca) await this.#refuseLoop(this.#ca.clusterIP);
     const { spec } = await callJson<Service>(send, 'GET', '/api/v1/namespaces/default/services/kubernetes', { signal });
     const clusterIP = spec?.clusterIPs?.find((ip) => familyOf(ip) === familyOf(address));
     if (!clusterIP) throw new Unsuitable(`it has no ${familyOf(address)} address, as the hub has; see --dummy-if-ip`);
-    const isService = (host: string): boolean =>
-      host === clusterIP || /^kubernetes(\.default(\.svc\b.*)?)?$/.test(host);
-    if (credentials.cluster.servers.some(({ hostname }) => isService(hostname.replace(/^\[|\]$/g, '')))) {
-      throw new Unsuitable('the hub itself reaches the API server through it');
-    }
+    await this.#refuseLoop(clusterIP);
 
     const trust = {
       ca: credentials.cluster.ca,
@@ -169,6 +168,17 @@ export class Forwarding {
       return { clusterIP, names: names.filter((name) => name.startsWith(`${SERVICE_NAMES[2]}.`)) };
     } finally {
       socket.on('error', () => {}).destroy();
+    }
+  }
+
+  /** Throws where one of the hub's own servers is the Service, under whatever name. */
+  async #refuseLoop(clusterIP: string): Promise<void> {
+    for (const { hostname } of this.#options.credentials.cluster.servers) {
+      // A name that does not resolve here is a proxy's to resolve, or will be looked at again.
+      const found = await lookup(hostname.replace(/^\[|\]$/g, ''), { all: true }).catch(() => []);
+      if (found.some(({ address }) => address === clusterIP)) {
+        throw new Unsuitable('the hub itself reaches the API server through it');
+      }
     }
   }
 }
