@@ -4,7 +4,7 @@ import { beforeAll, expect, test } from '@jest/globals';
 import { readBody } from '../../../src/kube/body.ts';
 import { StatusError } from '../../../src/kube/status.ts';
 import { configMap, eventually, sharedCluster, times, unique } from '../../support/index.ts';
-import { connect, connectByRelay, startImpostor } from './connect.ts';
+import { asking, connect, connectByRelay, startImpostor } from './connect.ts';
 
 const cluster = sharedCluster();
 const BAD_GATEWAY = { name: 'ConnectionError', status: { code: 502 } };
@@ -66,10 +66,11 @@ test.each(ODD)("a request with %s gets %i, and leaves others' connection alone",
 });
 
 test.concurrent("watches that are dropped as fast as they are opened cost nobody else's", async () => {
-  const { ask, open, watch, relay, log } = await connectByRelay();
+  const { ask, open, send, log } = connect([cluster.url]);
   const name = unique('map');
   const from = `${maps}?resourceVersion=${(await ask(maps, { caller: reader })).json().metadata.resourceVersion}`;
-  const bystander = await watch(from, { caller: reader });
+  // It is not resumed, so it would end with its connection.
+  const bystander = await asking(send).watch(from, { caller: reader });
   for (let round = 0; round < 20; round++) {
     const leaving = new AbortController();
     setMaxListeners(100, leaving.signal);
@@ -80,7 +81,6 @@ test.concurrent("watches that are dropped as fast as they are opened cost nobody
   }
   await cluster.admin.create(configMap({ namespace, name }));
   await bystander.next(({ object }) => object.metadata.name === name);
-  expect(relay.openConnections).toBe(relay.connections);
   expect(log.lines).toEqual([]);
 });
 
