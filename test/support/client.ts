@@ -58,6 +58,7 @@ export class Client {
   /** Resolves at the headers, with the body unread. */
   open(path: string, { method, accept, headers, body, signal }: RequestOptions = {}) {
     const { url, token, agent = 'outpost-test' } = this.options;
+    const bytes = typeof body === 'string' || ArrayBuffer.isView(body) ? body : JSON.stringify(body);
     const all = {
       'user-agent': agent,
       accept: accept ?? this.options.accept ?? 'application/json',
@@ -65,11 +66,10 @@ export class Client {
       ...(body !== undefined && { 'content-type': 'application/json' }),
       ...this.options.headers,
       ...headers,
+      ...(bytes !== undefined && { 'content-length': Buffer.byteLength(bytes as string) }),
     };
-    const bytes = typeof body === 'string' || ArrayBuffer.isView(body) ? body : JSON.stringify(body);
     return new Promise<IncomingMessage>((resolve, reject) => {
       const request = http.request(url, { path, method, headers: all, agent: this.pool, signal }, resolve);
-      if (bytes !== undefined) request.setHeader('content-length', Buffer.byteLength(bytes as string));
       request.on('error', reject).end(bytes);
     });
   }
