@@ -6,7 +6,20 @@ import { runScenario } from './launch.ts';
 const lanes = [
   ['offline'],
   ['links'],
-  ['bad-pod', 'crashes', 'power', 'disks', 'load', 'servers', 'access', 'odd-input', 'model', 'fuzz', 'installed'],
+  [
+    'bad-pod',
+    'crashes',
+    'power',
+    'disks',
+    'load',
+    'servers',
+    'access',
+    'odd-input',
+    'model',
+    'fuzz',
+    'installed',
+    'verdicts',
+  ],
 ];
 
 const all = lanes.flat();
