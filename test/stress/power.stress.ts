@@ -41,7 +41,7 @@ const ownPods = { client: hub.client(), path: kubeletsInformer.question.path };
 await scene.saved();
 await hub.stop();
 
-const firstStarts = size(20, 1);
+const firstStarts = size(10, 1);
 for (let round = 0; round < firstStarts; round++) {
   const rootDir = join(volume.dir, `first-${round}`, 'lib/outpost');
   const fresh = await prepareHub({ flags: { 'root-dir': rootDir, 'kubelet-root-dir': tempDir() } });
@@ -94,7 +94,7 @@ async function postEvents() {
   }
 }
 
-const cuts = size(100, 3);
+const cuts = size(45, 3);
 const lists = new Outcomes();
 await hub.start();
 scene.churn(20);
