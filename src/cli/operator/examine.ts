@@ -102,7 +102,7 @@ async function surveyFile(settings: Settings, nodeName: string): Promise<Evidenc
 }
 
 /** What only the running hub knows. */
-function problemsIn({ cache, credentials, serving, filtering }: HubStatus): Finding[] {
+function problemsIn({ cache, credentials, serving, filtering, forwarding }: HubStatus): Finding[] {
   const fixes = {
     forbidden: grant(),
     missing: 'bring the link up once, so that the hub can read and cache it',
@@ -119,6 +119,9 @@ function problemsIn({ cache, credentials, serving, filtering }: HubStatus): Find
   return [
     ...(cache?.problem ? [fail('disk', `nothing is being saved: ${cache.problem}`, 'free or repair the disk')] : []),
     ...(credentials.problem ? [fail('hub', `it has no credentials: ${credentials.problem}`, SEE_STATUS)] : []),
+    ...(forwarding?.problem
+      ? [warn('ports', `the kubernetes Service is not forwarded: ${forwarding.problem}`, SEE_STATUS)]
+      : []),
     ...(serving.problem ? [warn('hub', `its serving certificate: ${serving.problem}`, SEE_STATUS)] : []),
     ...(filtering.waiting ?? []).map(({ message }) => warn('filters', message, 'it applies when the link is back')),
     ...orOk(inputs, 'filters', 'they have all their inputs'),
