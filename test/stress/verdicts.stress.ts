@@ -1,13 +1,12 @@
 // Set-ups that concern the whole node. Each gets a node of its own, doctor's verdict and a reboot with no uplink.
 // ROWS=a,b+c picks them by name; b and c then share a node.
 import assert from 'node:assert/strict';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { openSite, patiently, type Site } from '../node/verdicts/site.ts';
 import { configMap, eventually, paths, type Rig } from '../support/node/index.ts';
 import { report } from './scenario.ts';
 
-/** A node that works does so within some 10 tries of its boot. */
-const TRIES = 30;
+/** A node that works does so within 25 s of its boot, even on a machine that is ten times overloaded. */
+const GIVE_UP_MS = 45_000;
 const INSTALL = 'outpost install --restart-pods';
 
 interface Row {
@@ -161,12 +160,6 @@ const rows: Record<string, Row> = {
   },
 };
 
-/** The same trial for every row, whatever is expected of it. */
-async function comesUp(site: Site) {
-  for (let tries = 1; tries <= TRIES; tries++, await sleep(1000)) if (await site.works()) return true;
-  return false;
-}
-
 /** A failure would hide whatever else is wrong, so only set-ups that should work share a node. */
 const boots = [
   'renewing-plugin+company-proxy+eks+old-flags-and-a-squatter+rule-in-an-outage',
@@ -183,7 +176,8 @@ for (const boot of process.env.ROWS?.split(',') ?? boots) {
     const [problem] = await site.verdict(chosen.flatMap(({ failures = [] }) => failures));
     if (!problem) await eventually(() => site.works(), patiently);
     await site.rebootOffline();
-    const works = await comesUp(site);
+    const wait = problem ? { ...patiently, timeout: GIVE_UP_MS } : patiently;
+    const works = await eventually(() => site.works(), wait).catch(() => false);
     report(boot, `doctor says "${problem?.line ?? 'ok'}", and the node ${works ? 'works' : 'does not work'}`);
     assert.equal(works, !problem);
   } finally {
