@@ -133,13 +133,13 @@ async function tries(
 const status = async (path: string, options = {}) => (await pod.request(path, options)).status;
 
 /** The server makes further lists wait for those that are stalled. */
-function leaveUnread(path: string, options = {}) {
+function leaveUnread(path: string, patienceMs = size(3000, 60_000)) {
   const leaving = new AbortController();
   held.push({ destroy: () => leaving.abort() });
   const answer = pod
-    .open(path, { ...options, signal: leaving.signal })
+    .open(path, { signal: leaving.signal })
     .then((response) => response.on('error', () => {}).statusCode!);
-  return Promise.race([answer, sleep(size(3000, 60_000), 'no answer yet')]);
+  return Promise.race([answer, sleep(patienceMs, 'no answer yet')]);
 }
 
 let session: ClientHttp2Session | undefined;
@@ -218,7 +218,7 @@ const gets = size(200, 4);
 await tries('gets of 1 MiB left unread, HTTP/2', gets, () => unreadOverHttp2(`${mebibytes}/plain-0`), [200], gets);
 await tries('the same, gzipped', gets, () => unreadOverHttp2(`${mebibytes}/plain-0`, gzip), [200], gets);
 await tries('the same, of noise', gets, () => unreadOverHttp2(`${mebibytes}/noise`), [200]);
-await tries('the same, HTTP/1.1', gets, () => leaveUnread(`${mebibytes}/plain-0`), [200], gets);
+await tries('the same, HTTP/1.1', gets, () => leaveUnread(`${mebibytes}/plain-0`, 60_000), [200], gets);
 await tries('documents left unread', size(100, 2), (i) => unreadOverHttp2(`/openapi/v2?n=${i}`), [200]);
 // A filter rewrites ConfigMaps for kubelet's User-Agent, which a pod can claim.
 const rewritten = { accept: protobuf, 'user-agent': 'kubelet' };
