@@ -11,7 +11,7 @@ export type Fact = Place & {
   /** The resourceVersion at which it was so. "" where the answer did not say, as in a 404. */
   readonly version: string;
 } & (
-    | { readonly state: 'present'; readonly labels?: Readonly<Record<string, string>> }
+    | { readonly state: 'present'; labels?: Readonly<Record<string, string>> }
     | { readonly state: 'gone' }
     /** The selectors matched only the objects with these fingerprints. A first page says so up to the key `upTo`. */
     | ({ readonly state: 'listed'; readonly keys: readonly number[]; readonly upTo?: string } & Selectors)

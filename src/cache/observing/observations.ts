@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { compareVersions } from '../../kube/resource-version.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { Store, Table } from '../store/store.ts';
@@ -52,7 +53,8 @@ export class Observations {
     return versions.sort(compareVersions)[0] ?? '';
   }
 
-  note(owner: string, resource: Scope, fact: Fact): void {
+  /** `object` is read for its labels, but only where the fact is kept. */
+  note(owner: string, resource: Scope, fact: Fact, object?: RawObject): void {
     const key = resourceKey({ owner }, resource);
     const known = this.#records.get(key)?.observations ?? [];
     const earlier = known.find((other) => isAboutTheSame(other, fact));
@@ -62,6 +64,8 @@ export class Observations {
     // A fact with no version is weaker than one that has it, so it replaces none.
     const replaced = earlier && (fact.version !== '' || earlier.version === '') ? earlier : undefined;
     if (!needed && !replaced) return;
+    if (observation.state === 'present' && object) observation.labels = object.labels;
+    if (needed && this.#isOutdatedAlready(owner, resource, observation, known)) return;
     this.#views.sequence++;
     const others = known.filter(
       (other) => other !== replaced && !(isAboutTheSame(other, fact) && other.version === ''),
@@ -94,6 +98,22 @@ export class Observations {
       if (fresh.length > 0 || kept.length < observations.length) this.#put(key, { owner, scope, observations: kept });
       if (!isVital({ owner })) this.#weight += weightOf(kept);
     }
+  }
+
+  /** A view that no watch feeds, such as one in an encoding that is out of use, must not cost a write for each event. */
+  #isOutdatedAlready(owner: string, resource: Scope, observation: Observation, known: readonly Observation[]): boolean {
+    const views = this.#views;
+    const scope = { ...resource, namespace: observation.namespace, name: observation.name };
+    const asStrong = known.filter((other) => implies(other, observation));
+    const isOutdated = (view: View): boolean => {
+      const holder = views.holderOf(view);
+      if (!holder || !predates(holder.head, observation)) return true;
+      return views.watchers(holder.id) === 0 && asStrong.some((other) => predates(holder.head, other));
+    };
+    const versioned = observation.version !== '' && asStrong.length > 0;
+    return (
+      versioned && !views.isFilling({ owner }, scope) && views.catalog.overlapping({ owner }, scope).every(isOutdated)
+    );
   }
 
   #isNeeded(owner: string, resource: Scope, observation: Observation): boolean {
@@ -134,6 +154,15 @@ function isAboutTheSame(a: Fact, b: Fact): boolean {
   if (a.namespace !== b.namespace || a.name !== b.name) return false;
   if (a.state !== 'listed' || b.state !== 'listed') return a.state !== 'listed' && b.state !== 'listed';
   return a.labelSelector === b.labelSelector && a.fieldSelector === b.fieldSelector && a.upTo === b.upTo;
+}
+
+/** Whether a view that lacks the first is refused wherever it would be for lacking the second. */
+function implies(a: Fact, b: Fact): boolean {
+  if (a.version === '') return false;
+  if (a.state === 'unknown') return a.namespace + a.name === '';
+  return (
+    a.state === 'present' && b.state === 'present' && isAboutTheSame(a, b) && isDeepStrictEqual(a.labels, b.labels)
+  );
 }
 
 /** In units of about 256 bytes. */

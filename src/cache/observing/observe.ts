@@ -186,7 +186,7 @@ class Observer {
     // An event in a watch of Tables holds a Table, which has no name.
     if (name === '') this.#about('unknown', version);
     else if (deleted) this.#note({ state: 'gone', namespace, name, version });
-    else this.#note(factOf(object));
+    else this.#observations.note(this.#owner, this.#scope, factOf(object, false), object);
   }
 
   /** Notes a fact about all that the request asked for. */
@@ -202,7 +202,7 @@ class Observer {
 /** Where the lack of an object counts: in all of the scope, up to the end of a first page, or nowhere. */
 type Extent = 'whole' | 'start' | 'part';
 
-function factOf(object: RawObject, withLabels = true): Fact {
+function factOf(object: RawObject, withLabels: boolean): Fact {
   const { namespace, name, resourceVersion: version } = object.meta;
   return { state: 'present', namespace, name, version, labels: withLabels ? object.labels : undefined };
 }

@@ -133,6 +133,22 @@ test('later answers that agree with a view cost it nothing, and a new list mends
   await restoreLink(hub);
 });
 
+test('a view that nobody watches is outdated by one note, however many events follow', async () => {
+  const { ns, maps, first } = await scene();
+  const { ask, offline, cache } = await cacheInProcess();
+  const app = { token: await cluster.token(ns), agent: 'coredns' };
+  await ask(maps, { ...app, accept: 'application/json' });
+  const notes = [];
+  for (const key of ['one', 'two', 'three']) {
+    await admin.patch(first, { data: { key } });
+    await ask(`${first}?future=1`, app);
+    notes.push(JSON.stringify([...cache.store.table('observations')]));
+  }
+  expect(new Set(notes).size).toBe(1);
+  expect((await offline(maps, { ...app, accept: 'application/json' })).status).toBe(503);
+  await cache.close();
+});
+
 test('a client that writes what it watches keeps its list', async () => {
   const { app, maps, first, ns } = await scene();
   const watch = await app.watch(`${maps}?resourceVersion=${(await app.json(maps)).metadata.resourceVersion}`);
