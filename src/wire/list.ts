@@ -48,8 +48,10 @@ type Leniency = 'never' | 'before the first item' | 'always';
 type Step = ListObserver | ((item: RawObject) => RawObject | undefined);
 
 const BATCH_BYTES = 256 << 10;
-/** What a pod's protobuf list may hold while it is rewritten: half of the budget for pods. */
-const MAX_METERED_BYTES = 20 << 20;
+/** What a pod's protobuf list may hold while it is rewritten. */
+const MAX_METERED_BYTES = 10 << 20;
+/** Such a list is copied as it comes and as it goes, and the dead copies stay in memory for a while. */
+const HELD_COST = 2.5;
 
 /**
  * A list that is split into items once, however many stages look at it, and only as fast as it is read.
@@ -145,7 +147,7 @@ export class ListBody implements AsyncIterable<Buffer> {
         if (heldWhole && !verbatim) held += bytesKept(batch, result);
         if (held > MAX_METERED_BYTES) throw new TooLargeForProtobuf();
         // An observer that stores the items collects about a batch of them at a time.
-        meter?.hold(writer, held + carried + (chunk && waiting.length > 0 ? BATCH_BYTES : 0));
+        meter?.hold(writer, Math.ceil(HELD_COST * held) + carried + (chunk && waiting.length > 0 ? BATCH_BYTES : 0));
         const bytes = serialise && (verbatim ? chunk : writer.write(result));
         if (bytes && bytes.length > 0) yield bytes;
         else if (meter) await meter.step();
