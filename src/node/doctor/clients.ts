@@ -142,7 +142,8 @@ function ofRefusals(program: Program, around: Circumstances): Cause[] {
 
 function fixForReads({ role, pod, user }: Program, reads: Outcome[], { cachedAgents = [] }: Circumstances): string {
   if (role === 'kubelet') return 'with the link up, run `systemctl restart kubelet`';
-  const uncached = reads.find(({ agent }) => !cachedAgents.includes(agent) && !cachedAgents.includes('*'));
+  const has = (entry: string): boolean => cachedAgents.includes(entry);
+  const uncached = reads.find(({ agent }) => !has(agent) && (!has('*') || has(`-${agent}`)));
   if (!uncached || pod?.metadata?.annotations?.[CACHE_ANNOTATION] === 'true') {
     const workload = pod && workloadOf(pod);
     return `with the link up, have it ask again${workload ? `: run \`${kubectlIn(pod)} delete pod ${pod.metadata?.name}\`` : ''}`;
