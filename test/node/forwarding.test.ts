@@ -148,19 +148,24 @@ describe('with the link up', () => {
   });
 
   test.each([
-    ['client-certificate', { more: '--cert /tmp/client.pem' }],
-    ['lacks-ca', { ca: '/tmp/cluster.crt' }],
-  ])('a program that belies its files (%s) fails once, and is relayed from then on', async (reason, how) => {
-    const { cert, key } = await issue(rig.cluster.authority, 'admin', { groups: ['system:masters'] });
-    const program = `/tmp/${reason}`;
-    const files = `echo '${cert}${key}' >/tmp/client.pem; echo '${rig.cluster.ca}' >/tmp/cluster.crt`;
-    await rig.inPod(pods.till, `${files}; cp /usr/bin/curl ${program}`);
-    await expect(fromPod('till', clusterIP, { ...how, program })).rejects.toThrow('curl');
-    expect(await fromPod('till', clusterIP, { ...how, program })).toBe('200 from the server');
-    expect(await unserved()).toContainEqual(
-      expect.objectContaining({ executable: program, outcome: 'relayed', reason }),
-    );
-  });
+    ['client-certificate', '--cert /tmp/client.pem'],
+    ['lacks-ca', '--cacert /tmp/cluster.crt'],
+  ])(
+    'a program with its own login (%s) is relayed: at once if that shows, else after a failure',
+    async (reason, more) => {
+      const { cert, key } = await issue(rig.cluster.authority, 'admin', { groups: ['system:masters'] });
+      const program = `/tmp/${reason}`;
+      const files = `echo '${cert}${key}' >/tmp/client.pem; echo '${rig.cluster.ca}' >/tmp/cluster.crt`;
+      await rig.inPod(pods.till, `${files}; cp /usr/bin/curl ${program}; echo '${more}' >/tmp/curlrc`);
+      expect(await fromPod('till', clusterIP, { more, program })).toBe('200 from the server');
+      const how = { more: '--config /tmp/curlrc' };
+      await expect(fromPod('till', clusterIP, { ...how, program })).rejects.toThrow('curl');
+      expect(await fromPod('till', clusterIP, { ...how, program })).toBe('200 from the server');
+      expect(await unserved()).toContainEqual(
+        expect.objectContaining({ executable: program, outcome: 'relayed', reason }),
+      );
+    },
+  );
 });
 
 test('with the link cut and the hub restarted, pods and the CNI program still reach it by the Service', async () => {

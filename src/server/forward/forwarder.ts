@@ -89,7 +89,7 @@ export class Forwarder {
       return reason && { client, reason };
     }
     for (const dialer of dialers) {
-      const reason = (authority && (await doubtAbout(dialer, authority))) ?? this.#handshakes.failureOf(dialer);
+      const reason = (await doubtAbout(dialer, authority)) ?? this.#handshakes.failureOf(dialer);
       if (reason) return { client: dialer, reason };
     }
     return undefined;
