@@ -26,8 +26,9 @@ export function guardMembership(options: HubOptions, send: Handler): Promise<voi
     file: join(directory, 'membership'),
     async settleDoubt(): Promise<void> {
       log.warn({}, "the node's credentials may be another cluster's; nothing is served until the server has told");
-      const cached = await cachedNodeUid(options);
-      if (cached && cached === (await nodeUid(send, nodeName))) return log.info({}, 'it is the same Node as before');
+      // The server first: a cache that cannot be read just now, as under a slow TPM, must outlast an outage.
+      const uid = await nodeUid(send, nodeName);
+      if (uid && uid === (await cachedNodeUid(options))) return log.info({}, 'it is the same Node as before');
       for (const name of readdirSync(directory)) if (name.startsWith('cache.db')) rmSync(join(directory, name));
       await syncDirectory(directory);
       log.warn({}, 'discarded the cache of an earlier membership');

@@ -135,3 +135,20 @@ test('without credentials the hub stops; the same ones bring the cache back, and
   expect(hub.logs()).toContain('discarded the cache');
   expect(await queued()).toBe(0);
 });
+
+test('a doubt does not cost a cache whose key is out of reach while the link is down', async () => {
+  await member();
+  await hub.stop();
+  const file = (name: string) => join(hub.rootDir, 'cache', name);
+  writeFileSync(file('membership'), JSON.stringify({ ...noted(), departed: 'other credentials' }));
+  renameSync(file('key'), file('key.away'));
+  hub.launch();
+  await eventually(() => hub.logs().includes('nothing is served'));
+  // It exits when it has asked in vain.
+  expect(await hub.daemon.exited).not.toBe(0);
+  renameSync(file('key.away'), file('key'));
+  await hub.link.restore();
+  await hub.start();
+  hub.link.refuse();
+  expect((await ownNode()).text).toContain(hub.nodeName);
+}, 120_000);
