@@ -64,8 +64,8 @@ EnvironmentFile=-${KUBELET_FLAGS_FILE}
 # With a bootstrap kubeconfig and no other, kubelet is joining a cluster. It does that past the hub.
 ExecStartPre=+/bin/sh -c '[ -e "$$OUTPOST_OWN_KUBECONFIG" ] || [ ! -e "$$OUTPOST_BOOTSTRAP_KUBECONFIG" ] || rm ${KUBELET_FLAGS_FILE}'
 ExecStartPre=-+/bin/sh -c '[ -e ${KUBELET_FLAGS_FILE} ] || systemctl start --no-block ${REJOIN_UNIT}'
-# Behind the hub, it starts only while systemd holds the port.
-ExecStartPre=+/bin/sh -c '[ ! -e ${KUBELET_FLAGS_FILE} ] || systemctl is-active --quiet ${HUB_SOCKET}'
+# Behind the hub, it starts only while systemd holds the port, or under a release that has no socket unit.
+ExecStartPre=+/bin/sh -c '[ ! -e ${KUBELET_FLAGS_FILE} ] || systemctl is-active --quiet ${HUB_SOCKET} || [ -e ${CURRENT_RELEASE}/bin -a ! -e ${CURRENT_RELEASE}/config/${HUB_SOCKET} ]'
 ExecStart=
 ExecStart=${command} ${FLAGS_VARIABLE}
 `;
