@@ -146,17 +146,17 @@ export class Listeners {
   /** systemd holds the plain port from early boot and across restarts, so that nobody else can take it. */
   async #adoptPlain(): Promise<Set<string>> {
     const { proxyPort, log } = this.#options;
-    const wanted = ['127.0.0.1', '::1'].map((host) => hostPort(host, proxyPort));
     const held = new Set<string>();
     for (const fd of passedSockets(process.env)) {
       const server = createServer(SOCKET_OPTIONS, this.#acceptPlain);
       const address = await adopt(server, fd);
-      if (wanted.includes(address)) {
+      // At any port: kubelet keeps to the socket's when `proxy-port` is edited, until `install` has moved both.
+      if (/^(127\.0\.0\.1|\[::1\]):/.test(address)) {
         held.add(address);
         this.#keep(server, proxyPort);
       } else {
         server.close();
-        log.warn({ address, proxyPort }, 'ignoring a socket from systemd that is not --proxy-port on loopback');
+        log.warn({ address }, 'ignoring a socket from systemd that is not on loopback');
       }
     }
     return held;

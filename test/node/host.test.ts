@@ -148,6 +148,16 @@ test('the hub answers the connection that waited on a socket from systemd, and i
   await expect(sh("curl -sS --noproxy '*' http://127.0.0.1:9000/api")).rejects.toThrow('connect');
 });
 
+test("after an edit of proxy-port, the hub still answers on systemd's socket, where kubelet dials", async () => {
+  const { sh, spawnHub } = await startMachine();
+  const hub = spawnHub({ 'proxy-port': 10300 }, ['systemd-socket-activate', '--listen=127.0.0.1:10261']);
+  await hub.until(() => hub.logs().includes('Listening on 127.0.0.1:10261'));
+  const ask = (port: number) => sh(`curl -sS --noproxy '*' http://127.0.0.1:${port}/api`);
+  expect(await ask(10261)).toContain('ServiceUnavailable');
+  await hub.until(() => hub.logs().includes('the hub is ready'));
+  expect(await ask(10300)).toContain('ServiceUnavailable');
+});
+
 test('on a full disk the hub starts and says so, and on a read-only one it keeps the CA that it has', async () => {
   const { root, sh, asPod, startHub } = await startMachine();
   await sh(`mount -t tmpfs -o size=1m none ${root}; head -c 1048576 /dev/zero > ${root}/ballast`);

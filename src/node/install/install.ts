@@ -4,10 +4,11 @@ import { continues, membershipOf } from '../credentials/membership.ts';
 import { type Changes, readIfPresent } from './changes.ts';
 import { startHub } from './hub-service.ts';
 import { type Kubelet, runningKubelet } from './kubelet.ts';
-import { dropInOf, HUB_KUBECONFIG, KUBELET_FLAGS_FILE, PROVEN_SETTINGS_FILE } from './layout.ts';
+import { dropInOf, HUB_KUBECONFIG, KUBELET_FLAGS_FILE, PROVEN_SETTINGS_FILE, SETTINGS_FILE } from './layout.ts';
 import { describeContainers, type Pods, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
 import { removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
+import { summaryOf } from './settings-file.ts';
 import { namesEndpoint, type Site } from './site.ts';
 import { mainPid, output } from './systemd.ts';
 import { hubKubeconfig, kubeletDropIn, kubeletFlagsFile } from './units.ts';
@@ -80,9 +81,11 @@ async function requireSameCluster({ site, kubelet: { ownKubeconfig } }: InstallO
 }
 
 /** kubelet must never dial a port that systemd has let go of, so it is stopped while the port changes. */
-async function stopKubelet({ kubelet, changes }: InstallOptions, kubeconfig: string): Promise<void> {
+async function stopKubelet({ kubelet, changes, settings }: InstallOptions, kubeconfig: string): Promise<void> {
   changes.onRollback(() => output('systemctl', 'start', kubelet.unit));
   await changes.systemctl('stop', kubelet.unit);
+  // First, so that after a power cut the hub listens where kubelet dials.
+  await changes.setFile(SETTINGS_FILE, settings, summaryOf(settings));
   await changes.setFile(HUB_KUBECONFIG, kubeconfig);
 }
 
