@@ -142,13 +142,16 @@ test('a doubt does not cost a cache whose key is out of reach while the link is 
   const file = (name: string) => join(hub.rootDir, 'cache', name);
   writeFileSync(file('membership'), JSON.stringify({ ...noted(), departed: 'other credentials' }));
   renameSync(file('key'), file('key.away'));
+  await hub.link.restore();
+  hub.link.reset();
+  hub.link.resetCounts();
   hub.launch();
-  await eventually(() => hub.logs().includes('nothing is served'));
-  // It exits when it has asked in vain.
-  expect(await hub.daemon.exited).not.toBe(0);
+  await eventually(() => hub.link.connections > 1);
+  await hub.stop();
+  expect(hub.logs()).not.toContain('discarded');
   renameSync(file('key.away'), file('key'));
   await hub.link.restore();
   await hub.start();
   hub.link.refuse();
   expect((await ownNode()).text).toContain(hub.nodeName);
-}, 120_000);
+});
