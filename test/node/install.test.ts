@@ -246,6 +246,7 @@ test("nobody can take kubelet's port while the hub is down, and systemd brings a
 });
 
 test("once the node has a TPM, install seals the cache's key with it and keeps the cache", async () => {
+  expect(await rig.sh('systemctl show -p After outpost')).toContain('modprobe@tpm.service');
   await startTpm(rig);
   const [key, file] = [
     await rig.read(`${rootDir}/cache/key`),
@@ -257,6 +258,11 @@ test("once the node has a TPM, install seals the cache's key with it and keeps t
   expect(await rig.run(['ls', '-i', `${rootDir}/cache/cache.db`])).toBe(file);
   expect((await hubStatus()).cache).toMatchObject({ damaged: 0 });
   expect(await succeed('cache', 'get', 'pods')).toContain('till');
+
+  // As a power cut may leave it.
+  await rig.write(`${rootDir}/cache/key.old`, key);
+  await succeed('install');
+  expect(await exists(`${rootDir}/cache/key.old`)).toBe(false);
 });
 
 test('an install that was killed half way is finished by the next, here with a plugin that writes its key and a cache', async () => {

@@ -61,8 +61,14 @@ export function sealKey(options: StoreOptions): void {
   unseal(files.sealed, sealed);
   writeAtomicallySync(files.sealed, sealed, { directoryMode: 0o700 });
   if (!existsSync(files.plain)) return;
-  const retired = `${files.plain}.old`;
-  renameDurablySync(files.plain, retired);
+  renameDurablySync(files.plain, files.retired);
+  wipeRetiredKey(options);
+}
+
+/** Also for the next install, where a power cut has come between the sealing and this. */
+export function wipeRetiredKey(options: StoreOptions): void {
+  const { retired } = filesOf(options);
+  if (!existsSync(retired)) return;
   writeFileSync(retired, Buffer.alloc(statSync(retired).size), { flag: 'r+', flush: true });
   rmSync(retired);
 }
@@ -87,8 +93,8 @@ function unseal(path: string, sealed: Buffer = readFileSync(path)): Key {
   }
 }
 
-function filesOf({ directory }: StoreOptions): { plain: string; sealed: string } {
-  return { plain: join(directory, 'key'), sealed: join(directory, 'key.tpm') };
+function filesOf({ directory }: StoreOptions): { plain: string; sealed: string; retired: string } {
+  return { plain: join(directory, 'key'), sealed: join(directory, 'key.tpm'), retired: join(directory, 'key.old') };
 }
 
 function newSecret(): Buffer {

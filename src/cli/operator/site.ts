@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { storeOptions } from '../../cache/options.ts';
-import { keyKind, sealKey, unsealKey } from '../../cache/store/key.ts';
+import { keyKind, sealKey, unsealKey, wipeRetiredKey } from '../../cache/store/key.ts';
 import { TPM_DEVICE } from '../../cache/store/tpm.ts';
 import { Filtering } from '../../filtering/filtering.ts';
 import { type HubOptions, hubFacts } from '../../hub.ts';
@@ -61,6 +61,7 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
       canSeal: () => keyKind(store) === 'plain' && existsSync(TPM_DEVICE),
       seal: () => sealKey(store),
       unseal: () => unsealKey(store),
+      wipeRetired: () => wipeRetiredKey(store),
     },
     async state(): Promise<HubState | undefined> {
       const status = await fetchStatus(settings).catch(() => undefined);

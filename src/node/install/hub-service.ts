@@ -95,6 +95,7 @@ async function writeFiles({ site, kubelet, changes, settings }: InstallOptions, 
 
 /** Returns whether it did. A TPM that will not seal costs the node nothing that it had. */
 async function sealKey({ key }: Site, changes: Changes): Promise<boolean> {
+  if (!changes.dryRun) key.wipeRetired();
   if (!key.canSeal()) return false;
   changes.onRollback(async () => key.unseal());
   let sealed = true;

@@ -37,7 +37,7 @@ export interface Site {
   usesCredentialPlugin(): Promise<boolean>;
   clusterCa(): Promise<string | undefined>;
   /** The cache's. It can be sealed while it is plain and the node has a TPM. */
-  readonly key: { canSeal(): boolean; seal(): void; unseal(): void };
+  readonly key: { canSeal(): boolean; seal(): void; unseal(): void; wipeRetired(): void };
   /** Absent where the hub makes none. */
   readonly interfaceName: string | undefined;
 }
