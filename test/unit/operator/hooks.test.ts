@@ -61,3 +61,12 @@ test('an httpGet hook sends its headers, and follows a redirect on its own host 
   server.close();
   expect(steps).toEqual(['/drain restart', '/moved restart', 'stop app', 'stop box']);
 });
+
+test('an httpGet hook that begins its answer and never ends it is reported, and the pod stops', async () => {
+  const server = createServer((_, response) => void response.write('draining')).listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  const containers = [hooked('app', { httpGet: { port: (server.address() as any).port } })];
+  const { steps } = await stop({ terminationGracePeriodSeconds: 1, containers });
+  server.close();
+  expect(steps).toEqual([expect.stringContaining('(app) failed'), 'stop app', 'stop box']);
+});
