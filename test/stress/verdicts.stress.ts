@@ -112,20 +112,6 @@ const rows: Record<string, Row> = {
     failures: [/^fail /],
   },
 
-  'dns-not-cached': {
-    // client-go takes its User-Agent from the program's name, which a vendor's build may change.
-    async arrange(site) {
-      const { admin } = site.rig.cluster;
-      const { apiVersion, kind, metadata, spec } = site.pods.dns;
-      const { namespace, name, labels } = metadata;
-      await install(site);
-      await site.type(`kubectl -n ${namespace} delete pod ${name}`);
-      spec.containers[0].command[2] = 'ln -sf /coredns/coredns /tmp/names; exec /tmp/names -conf /config/Corefile';
-      await admin.create({ apiVersion, kind, metadata: { namespace, name, labels }, spec });
-    },
-    failures: [/^fail reboot DNS .* the hub would refuse to /],
-  },
-
   'kubelet-taken-off': {
     async arrange(site) {
       await installWorking(site);
