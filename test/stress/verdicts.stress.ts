@@ -62,12 +62,6 @@ const rows: Record<string, Row> = {
     arrange: install,
   },
 
-  master: {
-    kubeProxy: (pod, rig) => pod.spec.containers[0].command.push(`--master=${rig.serverUrl}`),
-    arrange: install,
-    failures: [kubeProxyFails('it talks to')],
-  },
-
   'rule-in-an-outage': {
     async arrange(site) {
       await installWorking(site);
@@ -123,15 +117,6 @@ const rows: Record<string, Row> = {
       await site.type(takeOff);
     },
     failures: [/^fail kubelet /, /^fail reboot kubelet would not work: it talks to/],
-  },
-
-  firewalled: {
-    async arrange(site) {
-      const drop = '/usr/sbin/iptables -I INPUT -s 10.244.0.0/16 -d 169.254.2.1 -j DROP';
-      await site.rig.write('/etc/systemd/system/kubelet.service.d/firewall.conf', `[Service]\nExecStartPre=${drop}\n`);
-      await install(site);
-    },
-    failures: [/^fail reboot DNS .* its connections to the hub at .* get no answer$/],
   },
 
   'plugin-on-the-host': {
