@@ -35,7 +35,7 @@ const builds = await Promise.all([
   bundle({ outpost: 'src/cli/launch/main.ts' }, { format: 'esm', banner: { js: SHELL_START } }),
   bundle({ precompile: 'src/cli/launch/precompile.ts', filter: FILTER_API }, { format: 'esm' }),
   bundle(
-    { 'pki-maker': 'src/node/pki/maker.ts' },
+    { 'pki-maker': 'src/host/pki/maker.ts' },
     {
       format: 'esm',
       // Its CommonJS libraries require Node's own modules.
@@ -46,7 +46,7 @@ const builds = await Promise.all([
   ),
   // A thread starts sooner without the loader of ES modules.
   bundle(
-    { 'store-worker': 'src/cache/store/worker.ts', 'import-module': 'src/filtering/import-module.ts' },
+    { 'store-worker': 'src/store/worker.ts', 'import-module': 'src/filtering/import-module.ts' },
     { format: 'cjs', outExtension: { '.js': '.cjs' } },
   ),
   // In the form that src/cli/launch/script.ts runs.
@@ -134,7 +134,7 @@ async function writeTarball() {
     throw new Error(`${process.execPath} needs its distribution's libraries. Build with a Node.js from nodejs.org.`);
   }
   const { tsImport } = await import('tsx/esm/api');
-  const { copyProgram } = await tsImport('./src/node/install/program.ts', import.meta.url);
+  const { copyProgram } = await tsImport('./src/install/program.ts', import.meta.url);
   const stage = mkdtempSync(join(tmpdir(), 'outpost-dist-'));
   const home = join(stage, 'lib', name);
   await copyProgram(home, 'copy');

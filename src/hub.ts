@@ -1,30 +1,31 @@
 import { join } from 'node:path';
+import type { Clock } from './base/clock.ts';
+import { keepHeapSmall } from './base/runtime-tuning.ts';
+import type { Log, Metric } from './base/telemetry.ts';
+import { VERSION } from './base/version.ts';
 import { type Cache, openCache } from './cache/cache.ts';
 import { storeOptions } from './cache/options.ts';
 import type { CacheReport } from './cache/report.ts';
-import { Store } from './cache/store/store.ts';
 import type { Settings } from './cli/settings/index.ts';
+import { SelfCheck } from './doctor/self-check.ts';
 import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
-import type { FilteringReport } from './filtering/record.ts';
 import type { Selected } from './filtering/selection.ts';
+import type { FilteringReport } from './filtering/stats.ts';
 import { Forwarding, type ForwardingReport, wantsForwarding } from './forwarding.ts';
+import type { Credentials, CredentialsReport } from './host/credentials/credentials.ts';
+import { keepInterface } from './host/interface.ts';
+import type { KeyPair } from './host/pki/key-pair.ts';
+import { openLocalCa } from './host/pki/local-ca.ts';
+import { ServingCertificate, type ServingReport } from './host/pki/serving.ts';
+import { claimRootDir } from './host/root-dir.ts';
 import { compose } from './kube/handler.ts';
 import { guardMembership } from './membership.ts';
-import type { Credentials, CredentialsReport } from './node/credentials/credentials.ts';
-import { keepHeapSmall } from './node/heap.ts';
-import { keepInterface } from './node/interface.ts';
-import type { KeyPair } from './node/pki/key-pair.ts';
-import { openLocalCa } from './node/pki/local-ca.ts';
-import { ServingCertificate, type ServingReport } from './node/pki/serving.ts';
-import { claimRootDir } from './node/root-dir.ts';
-import { SelfCheck } from './self-check.ts';
 import { serveAdmin } from './server/admin.ts';
 import { hostPort } from './server/listen.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
 import { gauge, type Histogram } from './server/metrics.ts';
-import type { Log, Metric } from './telemetry.ts';
+import { Store } from './store/store.ts';
 import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
-import { VERSION } from './version.ts';
 
 /** The settings, and what follows from them taken together. */
 export interface HubOptions extends Settings {
@@ -35,6 +36,7 @@ export interface HubOptions extends Settings {
   readonly selection: readonly Selected[];
   readonly credentials: Credentials;
   readonly log: Log;
+  readonly clock: Clock;
 }
 
 /** The answer of /v1/status. */
@@ -58,7 +60,7 @@ export interface HubStatus {
   readonly traffic: ListenersReport;
 }
 
-export interface Hub {
+export interface RunningHub {
   /** Drains, and commits the cache. */
   close(): Promise<void>;
 }
@@ -75,7 +77,7 @@ type Parts = {
 };
 
 /** Resolves once the hub answers, which needs no API server. */
-export async function startHub(options: HubOptions, logRequests: boolean): Promise<Hub> {
+export async function startHub(options: HubOptions, logRequests: boolean): Promise<RunningHub> {
   const { nodeName, address, proxyPort, proxySecurePort, credentials, log } = options;
   await claimRootDir(options.rootDir, log);
   let parts: Parts | undefined;

@@ -1,24 +1,24 @@
+import { Permissions } from '../auth/permissions.ts';
+import { Principals } from '../auth/principals.ts';
+import type { Log, Observable } from '../base/telemetry.ts';
+import { createJournal } from '../journal/journal.ts';
 import { type ApiRequest, type ApiResponse, compose, type Handler, type Link, type Stage } from '../kube/handler.ts';
-import type { Log, Observable } from '../telemetry.ts';
-import { Callers } from './callers/callers.ts';
-import { Observations } from './observing/observations.ts';
+import type { Cached } from '../pods/references.ts';
+import { Store } from '../store/store.ts';
+import { GarbageCollector } from './gc/gc.ts';
+import { Observations } from './observe/observations.ts';
 import { type CacheOptions, storeOptions } from './options.ts';
-import { Owners } from './owners.ts';
-import { Offline } from './reading/offline.ts';
-import type { Uplink } from './reading/offline-watch.ts';
-import { recording } from './recording/recorder.ts';
-import { RelistPace } from './recording/relist-pace.ts';
+import { CachePolicy } from './policy.ts';
+import { Offline } from './read/offline.ts';
+import type { Uplink } from './read/offline-watch.ts';
+import { savingPodsFirst } from './record/pods-first.ts';
+import { recording } from './record/recorder.ts';
 import { type CacheReport, cacheMetrics, routesMetric } from './report.ts';
 import { Router } from './route.ts';
-import { Permissions } from './sharing/permissions.ts';
-import { Sharing } from './sharing/sharing.ts';
-import { Store } from './store/store.ts';
-import { KUBELET, NodePods } from './upkeep/node-pods.ts';
-import type { Cached } from './upkeep/pod-needs.ts';
-import { savingPodsFirst } from './upkeep/pods-first.ts';
-import { Upkeep } from './upkeep/upkeep.ts';
+import { Sharing } from './shared/sharing.ts';
+import { RelistBackOff } from './views/feeds.ts';
+import { KUBELET, PodList } from './views/pod-list.ts';
 import { Views } from './views/views.ts';
-import { createWrites } from './writes/writes.ts';
 
 const TICK_SECONDS = 10;
 
@@ -46,42 +46,42 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
   let upstream: Handler;
   let answers = 0;
   let accepting = (request: ApiRequest): ApiRequest => request;
-  const callers = new Callers(store);
-  const writes = createWrites({ store, callers, link, log });
-  const direct = compose([writes.stage, callers.stage], async (request) => {
+  const principals = new Principals(store);
+  const writes = createJournal({ store, principals, link, log });
+  const direct = compose([writes.stage, principals.stage], async (request) => {
     const response = await upstream(request);
     if (response.status < 400) answers++;
     return response;
   });
-  const owners = new Owners(callers, views.catalog, store, options);
+  const policy = new CachePolicy(principals, views.index, store, options);
   const observations = new Observations(views, store);
   const permissions = new Permissions(direct);
-  const pace = new RelistPace();
-  const pods = new NodePods(views, options.kubeletRootDir, store.table('pod-directories'), log);
-  const recorded = compose([savingPodsFirst(pods, store), recording(views, owners, pace)], direct);
-  const readers = { owners, permissions, observations };
+  const relists = new RelistBackOff();
+  const pods = new PodList(views, options.kubeletRootDir, store.table('pod-directories'), log);
+  const recorded = compose([savingPodsFirst(pods, store), recording(views, policy, relists)], direct);
+  const readers = { policy, permissions, observations };
   const sharing = new Sharing({ views, link: nodeLink, log, recorded, direct }, readers, options.poolScopeResources);
   const uplink: Uplink = { link, handle: (request) => router.online(request) };
   const offline = new Offline({ views, observations, uplink, isSafe: pods.isSafe.bind(pods) });
   const router = new Router({ ...readers, views, sharing, offline, upstream: recorded });
   const cached: Cached = async (request) => (await offline.answer(request, KUBELET))?.response;
-  const upkeep = new Upkeep({
+  const gc = new GarbageCollector({
     store,
     views,
     pods,
-    callers,
-    pace,
+    principals,
+    relists,
     recorded: (request): Promise<ApiResponse> => recorded(accepting(request)),
     cached,
     maxBytes: options.cacheMaxSize,
     log,
   });
   views.hooks = {
-    grown: upkeep.enforceLimits.bind(upkeep),
+    grown: gc.enforceLimits.bind(gc),
     shrunk: pods.noteDirectories.bind(pods),
-    received: owners.received.bind(owners),
-    recovered: upkeep.saveShared.bind(upkeep),
-    disturbed: upkeep.verify.bind(upkeep),
+    received: policy.received.bind(policy),
+    recovered: gc.saveShared.bind(gc),
+    disturbed: gc.verify.bind(gc),
   };
 
   async function tick(seconds: number): Promise<void> {
@@ -91,7 +91,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
     observations.settle();
     views.memory.releaseIdle();
     if (!online) return;
-    await upkeep.run(seconds);
+    await gc.run(seconds);
     await sharing.grants.run();
   }
   let ticking: Promise<void> | undefined;
@@ -103,11 +103,11 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
   const unlisten = link.onChange((online) => online || views.settle());
 
   function report(): CacheReport {
-    const all = views.catalog.all();
+    const all = views.index.all();
     const newest = all.reduce((time, { head }) => Math.max(time, head.confirmedAt), 0);
     return {
       ...writes.report(),
-      agents: owners.agents,
+      agents: policy.agents,
       views: all.length,
       behind: all.filter(({ head, unsaved }) => head.behind || unsaved).length,
       bytes: views.copies.bytes,
@@ -115,7 +115,7 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
       ageSeconds: all.length > 0 ? Math.max(0, Math.round((Date.now() - newest) / 1000)) : undefined,
       problem: store.problem,
       damaged: store.findings.length + views.copies.losses,
-      evicted: upkeep.evicted,
+      evicted: gc.evicted,
       hits: router.hits,
       misses: router.misses.total,
       recentMisses: router.misses.recent(),
@@ -135,12 +135,12 @@ export async function openCache(options: CacheOptions, link: Link, log: Log, nod
     setAccepting(given): void {
       accepting = given;
     },
-    setExtraAgents: (agents) => owners.setExtraAgents(agents),
+    setExtraAgents: (agents) => policy.setExtraAgents(agents),
     metrics: () => [...cacheMetrics(report()), ...writes.metrics(), routesMetric(router.routes)],
     async close(): Promise<void> {
       clearInterval(timer);
       unlisten();
-      for (const part of [sharing, upkeep, writes]) part.close();
+      for (const part of [sharing, gc, writes]) part.close();
       views.settle();
       await store.close();
     },

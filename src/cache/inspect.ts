@@ -1,11 +1,11 @@
-import { SILENT } from '../telemetry.ts';
-import { Observations } from './observing/observations.ts';
+import { SILENT } from '../base/telemetry.ts';
+import type { Cached } from '../pods/references.ts';
+import { Store } from '../store/store.ts';
+import { Observations } from './observe/observations.ts';
 import { type CacheLocation, storeOptions } from './options.ts';
-import { Offline } from './reading/offline.ts';
-import type { Uplink } from './reading/offline-watch.ts';
-import { Store } from './store/store.ts';
-import { KUBELET, NodePods } from './upkeep/node-pods.ts';
-import type { Cached } from './upkeep/pod-needs.ts';
+import { Offline } from './read/offline.ts';
+import type { Uplink } from './read/offline-watch.ts';
+import { KUBELET, PodList } from './views/pod-list.ts';
 import { Views } from './views/views.ts';
 
 /** The cache as its file has it, whether or not a hub is running. It changes nothing, short of `store.purge`. */
@@ -34,7 +34,7 @@ export async function inspectCache(location: CacheLocation): Promise<Inspection>
     const hint = problem.startsWith('EACCES') ? 'only its owner can; try sudo' : problem;
     throw new Error(`cannot read the cache in ${options.directory}: ${hint}`);
   }
-  const pods = new NodePods(views, location.kubeletRootDir, store.table('pod-directories'), SILENT);
+  const pods = new PodList(views, location.kubeletRootDir, store.table('pod-directories'), SILENT);
   const offline = new Offline({
     views,
     observations: new Observations(views, store),

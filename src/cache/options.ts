@@ -1,7 +1,7 @@
 import { join } from 'node:path';
 import type { Resource } from '../kube/request.ts';
-import type { OwnerOptions } from './owners.ts';
-import type { StoreOptions } from './store/protocol.ts';
+import type { StoreOptions } from '../store/protocol.ts';
+import type { CachePolicyOptions } from './policy.ts';
 
 /** Enough to read the cache. */
 export interface CacheLocation {
@@ -10,7 +10,7 @@ export interface CacheLocation {
   readonly kubeletRootDir: string;
 }
 
-export interface CacheOptions extends CacheLocation, OwnerOptions {
+export interface CacheOptions extends CacheLocation, CachePolicyOptions {
   readonly cacheMaxSize: number;
   readonly poolScopeResources: readonly Resource[];
 }

@@ -1,20 +1,20 @@
+import type { Permissions } from '../auth/permissions.ts';
+import type { Principal } from '../auth/principals.ts';
+import { Tally } from '../base/telemetry.ts';
 import type { ApiRequest, ApiResponse, Handler } from '../kube/handler.ts';
+import { covers, queryOf } from '../kube/query.ts';
+import { splitUrl } from '../kube/request.ts';
 import { namesVersion } from '../kube/resource-version.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
-import { Tally } from '../telemetry.ts';
 import { bufferResponse } from '../wire/framing.ts';
-import type { Identity } from './callers/callers.ts';
-import { Misses } from './misses.ts';
-import type { Observations } from './observing/observations.ts';
-import { observe } from './observing/observe.ts';
-import type { Owners } from './owners.ts';
-import type { Offline } from './reading/offline.ts';
-import { withdraw } from './recording/refusals.ts';
-import type { Permissions } from './sharing/permissions.ts';
-import type { Sharing } from './sharing/sharing.ts';
-import { scopeOf } from './views/scope.ts';
-import { isHubsOwn, isKeptRead, isRead } from './views/subject.ts';
-import type { Answer } from './views/view.ts';
+import type { Observations } from './observe/observations.ts';
+import { observe } from './observe/observe.ts';
+import type { CachePolicy } from './policy.ts';
+import type { Offline } from './read/offline.ts';
+import { Misses } from './report.ts';
+import type { Sharing } from './shared/sharing.ts';
+import type { RoutedResponse } from './views/view.ts';
+import { isHubsOwn, isKeptRead, isRead, type ViewKey } from './views/view-key.ts';
 import type { Views } from './views/views.ts';
 
 /** With a shorter `timeout`, a caller can make the server fail. */
@@ -22,7 +22,7 @@ const SHORTEST_TIMEOUT_MS = 2000;
 
 export interface RouterParts {
   readonly views: Views;
-  readonly owners: Owners;
+  readonly policy: CachePolicy;
   readonly observations: Observations;
   readonly permissions: Permissions;
   readonly sharing: Sharing;
@@ -45,33 +45,33 @@ export class Router {
 
   /** Answers a client, and takes note of what the answer tells it. */
   readonly handle: Handler = async (request) => {
-    const { views, owners, observations, permissions } = this.#parts;
-    const known = owners.callers.known(request);
+    const { views, policy, observations, permissions } = this.#parts;
+    const known = policy.principals.known(request);
     if (request.rehearsal || (known && isHubsOwn({ ...known, agent: request.agent })))
       return (await this.#route(request)).response;
-    const learning = known ? undefined : owners.callers.identify(request);
-    const filled = known && isRead(request) ? views.filling(known, scopeOf(request)) : undefined;
-    let answer: Answer;
+    const learning = known ? undefined : policy.principals.identify(request);
+    const filled = known && isRead(request) ? views.filling(known, queryOf(request)) : undefined;
+    let answer: RoutedResponse;
     try {
       answer = await this.#route(request);
     } finally {
       filled?.();
     }
     const { response, view } = answer;
-    const identity = known ?? (await learning);
+    const principal = known ?? (await learning);
     if (response.status === 401 || response.status === 403) permissions.forget(request.caller);
     // A document that is given again tells nothing new.
-    if (!identity || view?.head.reply || (view && response.status !== 200)) return response;
-    return observe(observations, identity.owner, request, response, view);
+    if (!principal || view?.head.reply || (view && response.status !== 200)) return response;
+    return observe(observations, principal.owner, request, response, view);
   };
 
   /** For a watch that began offline and goes on: from a shared view or the server, and never from the past again. */
   readonly online: Handler = async (request) => (await this.#online(request)).response;
 
-  async #route(request: ApiRequest): Promise<Answer> {
+  async #route(request: ApiRequest): Promise<RoutedResponse> {
     if (!isRead(request)) return { response: await this.#parts.upstream(request) };
     const kept = isKeptRead(request);
-    let answer: Answer;
+    let answer: RoutedResponse;
     try {
       answer = await this.#online(request);
     } catch (error) {
@@ -84,12 +84,12 @@ export class Router {
     const failed = { response: await bufferResponse(answer.response) };
     // A caller that has lost its rights must not get past the server by making it fail.
     const allowed =
-      this.#parts.owners.callers.known(request) && (await this.#parts.permissions.survivesFailure(request));
+      this.#parts.policy.principals.known(request) && (await this.#parts.permissions.survivesFailure(request));
     return (allowed && (await this.#offline(request, 'server error'))) || failed;
   }
 
-  async #online(request: ApiRequest): Promise<Answer> {
-    const { views, owners, sharing, upstream } = this.#parts;
+  async #online(request: ApiRequest): Promise<RoutedResponse> {
+    const { views, policy, sharing, upstream } = this.#parts;
     const offered = request.rehearsal ? 'rehearsal' : sharing.serve(request);
     const shared = typeof offered === 'string' ? offered : await offered;
     if (typeof shared !== 'string') {
@@ -99,17 +99,17 @@ export class Router {
     const response = await upstream(request);
     this.routes.series('upstream', shared).value++;
     const refused =
-      response.status === 403 && request.caller.kind === 'token' && (await owners.callers.identify(request));
+      response.status === 403 && request.caller.kind === 'token' && (await policy.principals.identify(request));
     if (refused) withdraw(views, refused.owner, request);
     return { response };
   }
 
-  async #offline(request: ApiRequest, reason: 'link down' | 'server error'): Promise<Answer | undefined> {
-    const { owners, offline } = this.#parts;
-    const identity = owners.callers.known(request);
-    const selected = identity !== undefined && owners.selects(identity, request.agent);
-    const isCached = (agent: string): boolean => selected || owners.selects(identity as Identity, agent);
-    const answer = identity && (await offline.answer(request, identity, isCached));
+  async #offline(request: ApiRequest, reason: 'link down' | 'server error'): Promise<RoutedResponse | undefined> {
+    const { policy, offline } = this.#parts;
+    const principal = policy.principals.known(request);
+    const selected = principal !== undefined && policy.selects(principal, request.agent);
+    const isCached = (agent: string): boolean => selected || policy.selects(principal as Principal, agent);
+    const answer = principal && (await offline.answer(request, principal, isCached));
     if (request.rehearsal) return answer;
     if (answer) {
       this.hits++;
@@ -129,4 +129,21 @@ function isServerFailure({ verb, options }: ApiRequest, { status }: ApiResponse)
   const hasty = options.timeoutMs !== 0 && options.timeoutMs < SHORTEST_TIMEOUT_MS;
   if (status < 500 || verb === 'watch' || hasty) return false;
   return !(status === 504 && namesVersion(options.resourceVersion));
+}
+
+/** The server has refused this read. Its caller loses each view that could answer it, under whichever agent. */
+export function withdraw(views: Views, owner: string, request: ApiRequest): void {
+  const asked = queryOf(request);
+  const [path] = splitUrl(request.url);
+  const couldAnswer = ({ verb, scope, request: document }: ViewKey): boolean => {
+    // RBAC has rules of their own for a subresource and for a URL that is no resource. Only documents hold those.
+    if (request.target?.subresource !== '') return document?.split(/[ ?]/)[0] === path;
+    if (scope.resource !== asked.resource || scope.group !== asked.group) return false;
+    // RBAC does not look at selectors, so a refusal holds for all of them.
+    const place = { ...scope, labelSelector: '', fieldSelector: '' };
+    return (verb === 'list' || request.verb === 'get') && covers(place, asked);
+  };
+  for (const view of [...views.index.ownedBy(owner)]) {
+    if (view.head.reply?.status !== 403 && couldAnswer(view.head.subject)) views.remove(view);
+  }
 }

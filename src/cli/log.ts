@@ -1,4 +1,4 @@
-import type { Log } from '../telemetry.ts';
+import type { Log } from '../base/telemetry.ts';
 
 const WINDOW_MS = 60_000;
 const LINES_PER_MESSAGE = 20;

@@ -1,4 +1,4 @@
-import type { Metric, Observable } from '../telemetry.ts';
+import type { Metric, Observable } from '../base/telemetry.ts';
 import { AUTONOMY_PERMISSIONS, AutonomyController } from './autonomy.ts';
 import type { Context } from './mirror.ts';
 import { requirePermissions } from './permissions.ts';

@@ -1,6 +1,6 @@
+import type { Log } from '../base/telemetry.ts';
+import { reflect } from '../client/reflector.ts';
 import type { Handler } from '../kube/handler.ts';
-import type { Log } from '../telemetry.ts';
-import { follow } from '../wire/follow.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 
 /** What every part of the controller works with. */
@@ -31,7 +31,7 @@ export class Mirror<T> {
       if (problem !== undefined) log.info({ url }, 'following the cluster again');
       problem = undefined;
     };
-    void follow(
+    void reflect(
       handle,
       { url, accept, signal },
       {

@@ -7,7 +7,7 @@ import { bufferResponse, frameList, frameWatch } from '../wire/framing.ts';
 import { type RawObject, readObject } from '../wire/raw-object.ts';
 import { WatchBody } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
-import { FilteredWatch, type Lane } from './filtered-watch.ts';
+import { type FilterContext, FilteredWatch } from './filtered-watch.ts';
 import type { Hidden } from './hidden-objects.ts';
 
 /** The subresources whose answers are the object itself, rather than a Scale, a Binding or a log. */
@@ -20,7 +20,7 @@ export function carriesObjects({ subresource }: Target): boolean {
 export function filterAnswer(
   request: ApiRequest,
   response: ApiResponse,
-  lane: Lane,
+  lane: FilterContext,
   next: Handler,
 ): ApiResponse | Promise<ApiResponse> {
   if (request.verb === 'list' || request.verb === 'deletecollection') return filterList(request, response, lane);
@@ -34,7 +34,7 @@ export function filterAnswer(
   };
 }
 
-function filterList(request: ApiRequest, response: ApiResponse, lane: Lane): ApiResponse {
+function filterList(request: ApiRequest, response: ApiResponse, lane: FilterContext): ApiResponse {
   const [history, chain] = [lane.history(), lane.chain()];
   const list = (history || !chain.idle) && frameList(response);
   if (!list) return response;

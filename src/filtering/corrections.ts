@@ -1,14 +1,14 @@
+import { listRequest } from '../client/relist.ts';
 import type { ApiRequest, Handler } from '../kube/handler.ts';
 import { compareVersions } from '../kube/resource-version.ts';
 import { StatusError } from '../kube/status.ts';
 import { contentTypeOf, type Encoding } from '../wire/encoding.ts';
 import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { listRequest } from '../wire/relist.ts';
 import { bookmark, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
-import type { Lane } from './filtered-watch.ts';
-import type { Past } from './history.ts';
+import type { Past } from './chain-versions.ts';
+import type { FilterContext } from './filtered-watch.ts';
 
 export interface OpenWatch {
   readonly request: ApiRequest;
@@ -42,7 +42,7 @@ const VERSIONS_TO_ASK = ['0', undefined];
 /** Reads a watch's objects again, as its own caller, and finds those that `chain` treats unlike any of `pasts`. */
 export async function findCorrections(
   next: Handler,
-  lane: Lane,
+  lane: FilterContext,
   watch: OpenWatch,
   pasts: readonly Past[],
   chain: Chain,

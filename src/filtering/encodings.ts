@@ -4,9 +4,9 @@ import { qualifiedName, type Target, withQuery } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import { contentTypeOf, type Encoding, formatOf, type MediaRange, parseAccept } from '../wire/encoding.ts';
 import { needsJson } from './chain.ts';
-import type { Memory } from './history.ts';
-import type { WaitingFilter } from './record.ts';
+import type { Tables } from './chain-versions.ts';
 import type { Selected } from './selection.ts';
+import type { WaitingFilter } from './stats.ts';
 
 const MAX_REFILLS = 4096;
 const REFILL_TIMEOUT_MS = 60_000;
@@ -25,7 +25,7 @@ export class Encodings {
   readonly #link: Link;
   #inForce: readonly Selected[] | undefined;
 
-  constructor(memory: Memory, link: Link) {
+  constructor(memory: Tables, link: Link) {
     this.#inJson = memory.table('json-readers');
     this.#link = link;
   }

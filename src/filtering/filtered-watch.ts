@@ -5,20 +5,20 @@ import type { Encoding } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { endsInitialEvents, expiredEvent, UnreadableEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
+import type { ChainVersions, Past } from './chain-versions.ts';
 import { deliver, findCorrections } from './corrections.ts';
 import { isPartial } from './encodings.ts';
 import { HiddenObjects, type HiddenSnapshots } from './hidden-objects.ts';
-import type { History, Past } from './history.ts';
-import type { Ledger } from './ledger.ts';
 import type { ResumePoints } from './resume-points.ts';
+import type { RewrittenObjects } from './rewritten-objects.ts';
 
 /** One agent's dealings with one resource, as they are whenever they are asked for. */
-export interface Lane {
+export interface FilterContext {
   readonly resource: string;
-  readonly ledger: Ledger;
+  readonly ledger: RewrittenObjects;
   readonly snapshots: HiddenSnapshots;
   readonly resumePoints: ResumePoints;
-  history(): History | undefined;
+  history(): ChainVersions | undefined;
   /** The filters that can work in the answer's encoding. */
   chain(): Chain;
   /** Some filter is left out for want of JSON, which the server could give now. */
@@ -40,7 +40,7 @@ const LONGEST_RETRY_MS = 30_000;
 export class FilteredWatch {
   readonly #request: ApiRequest;
   readonly #next: Handler;
-  readonly #lane: Lane;
+  readonly #lane: FilterContext;
   readonly #encoding: Encoding;
   readonly #hidden: HiddenObjects;
   #chain: Chain;
@@ -62,7 +62,7 @@ export class FilteredWatch {
   #pauseMs = ROUND_EVERY_MS;
   #wake: (() => void) | undefined;
 
-  constructor(request: ApiRequest, next: Handler, lane: Lane, encoding: Encoding) {
+  constructor(request: ApiRequest, next: Handler, lane: FilterContext, encoding: Encoding) {
     const { resourceVersion, sendInitialEvents } = request.options;
     this.#request = request;
     this.#next = next;

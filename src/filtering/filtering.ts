@@ -1,25 +1,25 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { Log, Metric, Observable } from '../base/telemetry.ts';
+import { VERSION } from '../base/version.ts';
 import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../kube/handler.ts';
 import { ENDPOINT_SLICES } from '../kube/objects.ts';
 import { qualifiedName, withQuery } from '../kube/request.ts';
-import type { Log, Metric, Observable } from '../telemetry.ts';
-import { VERSION } from '../version.ts';
+import { ReportedStatus } from '../pods/reported-status.ts';
 import { expiredEvent, watchResponse } from '../wire/watch.ts';
 import { carriesObjects, filterAnswer } from './answers.ts';
 import type { Address, Context, Filter, Forwarding, Hub, InputName } from './api.ts';
 import { Chain, type Witness } from './chain.ts';
+import { type ChainVersions, ChainVersionsByAgent, type Tables } from './chain-versions.ts';
 import { Encodings, isJsonOnly, suitsAllFilters } from './encodings.ts';
-import type { Lane } from './filtered-watch.ts';
+import type { FilterContext } from './filtered-watch.ts';
 import { fingerprintOf } from './fingerprint.ts';
 import { HiddenSnapshots } from './hidden-objects.ts';
-import { Histories, type History, type Memory } from './history.ts';
 import { LiveInputs } from './inputs.ts';
-import { Ledger } from './ledger.ts';
 import { CONFIG_MAP, followLiveSettings, type LiveSettings } from './live-settings.ts';
-import { LocalPods } from './local-pods.ts';
-import { type FilteringReport, FilterRecord } from './record.ts';
 import { AMBIGUOUS, ResumePoints } from './resume-points.ts';
+import { RewrittenObjects } from './rewritten-objects.ts';
 import { filtersFor, type Selected } from './selection.ts';
+import { type FilteringReport, FilterStats } from './stats.ts';
 
 export interface FilteringOptions {
   /** From `selectFilters`. */
@@ -31,7 +31,7 @@ export interface FilteringOptions {
   /** Where `yurt-hub-cfg` is. Without it, that is not read. */
   readonly namespace?: string;
   /** An open store. Without one, nothing is remembered across a restart. */
-  readonly store?: Memory | undefined;
+  readonly store?: Tables | undefined;
   /** Without it, the cluster is taken to be always right about this node's pods. */
   readonly link?: Link;
   readonly log: Log;
@@ -40,7 +40,7 @@ export interface FilteringOptions {
 }
 
 /** The filters that one or more agents have for a resource. */
-interface Lineup {
+interface FilterSet {
   readonly selected: readonly Selected[];
   readonly filters: readonly Filter[];
   readonly inputs: readonly InputName[];
@@ -52,26 +52,26 @@ const CORRECTIONS_FORMAT = 2;
 /** How long corrections wait for the disk. */
 const SAVE_TIMEOUT_MS = 1000;
 const ALWAYS_ONLINE: Link = { online: true, onChange: () => () => {} };
-const FORGETFUL: Memory = { table: () => new Map() };
+const FORGETFUL: Tables = { table: () => new Map() };
 
 /** The filter chain as a stage. Inputs are read through the handler that `stage` is given. */
 export class Filtering implements Observable<FilteringReport> {
   readonly #options: FilteringOptions;
   readonly #hub: Hub;
-  readonly #memory: Memory;
-  readonly #record: FilterRecord;
-  readonly #histories: Histories;
-  readonly #ledger: Ledger;
+  readonly #memory: Tables;
+  readonly #record: FilterStats;
+  readonly #histories: ChainVersionsByAgent;
+  readonly #ledger: RewrittenObjects;
   readonly #snapshots: HiddenSnapshots;
   readonly #resumePoints: ResumePoints;
   readonly #encodings: Encodings;
   readonly #link: Link;
   readonly #inputs: LiveInputs;
-  readonly #localPods: LocalPods | undefined;
+  readonly #localPods: ReportedStatus | undefined;
   readonly #closing = new AbortController();
   readonly #listeners = new Set<() => void>();
   /** By resource and the filters' names, so that agents with the same filters share a chain. */
-  readonly #lineups = new Map<string, Lineup>();
+  readonly #lineups = new Map<string, FilterSet>();
   #selection: readonly Selected[];
   #next!: Handler;
 
@@ -82,10 +82,10 @@ export class Filtering implements Observable<FilteringReport> {
     this.#selection = selection;
     this.#hub = { ...hub, hostNetworkService: options.hostNetworkServiceAddr, poolTopology };
     this.#memory = options.store ?? FORGETFUL;
-    this.#record = new FilterRecord(options.log);
+    this.#record = new FilterStats(options.log);
     for (const { filter, enabled } of selection) if (enabled) this.#record.enable(filter);
-    this.#histories = new Histories(this.#memory, () => this.#changed());
-    this.#ledger = new Ledger(this.#memory);
+    this.#histories = new ChainVersionsByAgent(this.#memory, () => this.#changed());
+    this.#ledger = new RewrittenObjects(this.#memory);
     this.#snapshots = new HiddenSnapshots(this.#memory);
     this.#resumePoints = new ResumePoints(this.#memory);
     this.#link = link ?? ALWAYS_ONLINE;
@@ -99,7 +99,7 @@ export class Filtering implements Observable<FilteringReport> {
       trouble: (name, error): void => this.#record.trouble(name, error),
     });
     if (link && selection.some(({ enabled, filter }) => enabled && filter.inputs?.includes('localPods'))) {
-      this.#localPods = new LocalPods(this.#memory, link, (pods) => this.#inputs.set('localPods', pods));
+      this.#localPods = new ReportedStatus(this.#memory, link, (pods) => this.#inputs.set('localPods', pods));
     }
   }
 
@@ -129,7 +129,7 @@ export class Filtering implements Observable<FilteringReport> {
       const resource = target ? qualifiedName(target) : '';
       const concerned = target && this.#histories.tracks(resource) && carriesObjects(target);
       const localPods = resource === 'pods' ? this.#localPods : undefined;
-      const send: Handler = localPods ? (it): Promise<ApiResponse> => localPods.overhear(it, next) : next;
+      const send: Handler = localPods ? (it): Promise<ApiResponse> => localPods.observePodStatus(it, next) : next;
       return concerned ? this.#handle(request, resource, send) : send(request);
     };
   };
@@ -153,7 +153,7 @@ export class Filtering implements Observable<FilteringReport> {
     return {
       ...this.#record.report(this.#selection),
       waiting: this.#encodings.waiting(this.#selection),
-      correctingEndpoints: this.#localPods?.holding ?? false,
+      correctingEndpoints: this.#localPods?.overriding ?? false,
     };
   }
 
@@ -192,12 +192,12 @@ export class Filtering implements Observable<FilteringReport> {
   }
 
   /** Filters as an outage would, and leaves no trace. */
-  #rehearsalLane(resource: string, agent: string, json: boolean): Lane {
+  #rehearsalLane(resource: string, agent: string, json: boolean): FilterContext {
     const ignore = (): undefined => {};
     const chain = new Chain(this.#lineup(resource, agent, json).filters, this.#context(resource), '', ignore);
     return {
       resource,
-      ledger: new Ledger(FORGETFUL),
+      ledger: new RewrittenObjects(FORGETFUL),
       snapshots: new HiddenSnapshots(FORGETFUL),
       resumePoints: new ResumePoints(FORGETFUL),
       history: ignore,
@@ -210,13 +210,13 @@ export class Filtering implements Observable<FilteringReport> {
     };
   }
 
-  #lane(resource: string, agent: string, json: boolean): Lane {
+  #lane(resource: string, agent: string, json: boolean): FilterContext {
     return {
       resource,
       ledger: this.#ledger,
       snapshots: this.#snapshots,
       resumePoints: this.#resumePoints,
-      history: (): History | undefined => this.#histories.of(resource, agent),
+      history: (): ChainVersions | undefined => this.#histories.of(resource, agent),
       chain: (): Chain => this.#chain(resource, this.#lineup(resource, agent, json)),
       wantsJson: (): boolean => !json && this.#link.online && this.#lineup(resource, agent).selected.some(isJsonOnly),
       loaded: (): Promise<void> | undefined => {
@@ -238,7 +238,7 @@ export class Filtering implements Observable<FilteringReport> {
   }
 
   /** Without JSON, the filters that need it are left out. */
-  #lineup(resource: string, agent: string, json = true): Lineup {
+  #lineup(resource: string, agent: string, json = true): FilterSet {
     const selected = filtersFor(this.#selection, resource, agent).filter((it) => json || !isJsonOnly(it));
     const key = selected.reduce((text, { filter }) => `${text} ${filter.name}`, resource);
     let lineup = this.#lineups.get(key);
@@ -250,7 +250,7 @@ export class Filtering implements Observable<FilteringReport> {
     return lineup;
   }
 
-  #chain(resource: string, lineup: Lineup): Chain {
+  #chain(resource: string, lineup: FilterSet): Chain {
     if (lineup.chain) return lineup.chain;
     const { selected, filters, inputs } = lineup;
     const fingerprint = fingerprintOf([

@@ -3,8 +3,8 @@ import { keyOf } from '../kube/objects.ts';
 import { compareVersions } from '../kube/resource-version.ts';
 import { WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
+import type { Tables } from './chain-versions.ts';
 import { fingerprintOf, queryOf } from './fingerprint.ts';
-import type { Memory } from './history.ts';
 
 /** An object's key, and the resourceVersion from which it has been hidden. */
 export type Hidden = readonly [key: string, since: string];
@@ -20,7 +20,7 @@ export class HiddenSnapshots {
   /** By the fingerprint of a chain and a query, a space, and the resourceVersion up to which the objects were hidden. */
   readonly #snapshots: Map<string, readonly Hidden[]>;
 
-  constructor(memory: Memory) {
+  constructor(memory: Tables) {
     this.#snapshots = memory.table('hidden-objects');
   }
 

@@ -3,7 +3,7 @@ import type { Handler } from '../kube/handler.ts';
 import type { ConfigMap } from '../kube/objects.ts';
 import { agentOf, pathOf } from '../kube/request.ts';
 import { fields } from '../wire/fields.ts';
-import type { Memory } from './history.ts';
+import type { Tables } from './chain-versions.ts';
 import { mirror } from './mirror.ts';
 import { findFilter, type Selected, unknownFilter } from './selection.ts';
 
@@ -20,7 +20,7 @@ export interface LiveSettings {
 
 export interface LiveSettingsOptions {
   readonly next: Handler;
-  readonly memory: Memory;
+  readonly memory: Tables;
   readonly namespace: string;
   readonly selection: readonly Selected[];
   readonly signal: AbortSignal;

@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
+import { reflect } from '../client/reflector.ts';
 import type { Handler } from '../kube/handler.ts';
 import { keyOf } from '../kube/objects.ts';
 import { StatusError } from '../kube/status.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
-import { follow } from '../wire/follow.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 
 export interface Mirrored<T> {
@@ -45,7 +45,7 @@ export function mirror<T>(next: Handler, what: Mirrored<T>): void {
     const form = request.verb === 'list' ? 'PartialObjectMetadataList' : 'PartialObjectMetadata';
     return next({ ...request, headers: { ...request.headers, accept: `${accept};as=${form};g=meta.k8s.io;v=v1` } });
   };
-  void follow(
+  void reflect(
     handle,
     { url: what.url, accept, signal: what.signal },
     {

@@ -1,7 +1,7 @@
 import type { ApiRequest } from '../kube/handler.ts';
 import { compareVersions } from '../kube/resource-version.ts';
+import type { Tables } from './chain-versions.ts';
 import { fingerprintOf, queryOf } from './fingerprint.ts';
-import type { Memory } from './history.ts';
 
 /** The client may have been at either of two places, so it has to list again. */
 export const AMBIGUOUS = 'ambiguous';
@@ -23,7 +23,7 @@ export class ResumePoints {
   /** The watches that they are about. While one is open, a request like it comes from another client. */
   readonly #watches = new Map<string, AbortSignal>();
 
-  constructor(memory: Memory) {
+  constructor(memory: Tables) {
     this.#points = memory.table('resume-points');
   }
 

@@ -1,5 +1,5 @@
 import type { Body, Meter } from './body.ts';
-import type { Question } from './request.ts';
+import type { RequestInfo } from './request.ts';
 
 /** Names are in lower case. Hop-by-hop headers, `host` and `authorization` are never among them. */
 export type Headers = Readonly<Record<string, string | string[] | undefined>>;
@@ -10,7 +10,7 @@ export type Caller =
   | { readonly kind: 'token'; readonly authorization: string }
   | { readonly kind: 'anonymous' };
 
-export interface ApiRequest extends Question {
+export interface ApiRequest extends RequestInfo {
   readonly headers: Headers;
   readonly body?: Body;
   /** The User-Agent up to its first slash, in lower case. It selects filters and caching, and proves nothing. */

@@ -1,6 +1,6 @@
 import { readBody } from './body.ts';
 import type { ApiRequest, Caller, Handler, Headers } from './handler.ts';
-import { parseQuestion } from './request.ts';
+import { parseRequestInfo } from './request.ts';
 import { type Status, StatusError } from './status.ts';
 
 /** The agent of the requests that the hub makes for itself. */
@@ -21,7 +21,7 @@ export interface OwnRequestOptions {
 export function ownRequest(method: string, url: string, options: OwnRequestOptions): ApiRequest {
   const body = options.json === undefined ? undefined : Buffer.from(JSON.stringify(options.json));
   return {
-    ...parseQuestion(method, url),
+    ...parseRequestInfo(method, url),
     headers: {
       accept: 'application/json',
       'user-agent': HUB_AGENT,

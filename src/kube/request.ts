@@ -37,7 +37,7 @@ export interface ReadOptions {
 }
 
 /** A method and URL, parsed the way kube-apiserver parses them. */
-export interface Question {
+export interface RequestInfo {
   readonly method: string;
   /** Path and query, byte for byte as they go upstream. */
   readonly url: string;
@@ -62,7 +62,7 @@ const KNOWN_PARAMETERS = new Set([
 ]);
 
 /** Throws a 400 for a URL that the hub and the server might read differently. */
-export function parseQuestion(method: string, url: string): Question {
+export function parseRequestInfo(method: string, url: string): RequestInfo {
   const [path, query] = splitUrl(url);
   const { target, watchPath } = parsePath(path);
   let verb = VERBS.get(method) ?? 'other';
@@ -82,14 +82,14 @@ export function splitUrl(url: string): [path: string, query: string] {
 }
 
 /** The same request with these query parameters set or, where undefined, removed. */
-export function withQuery<T extends Question>(request: T, changes: Record<string, string | undefined>): T {
+export function withQuery<T extends RequestInfo>(request: T, changes: Record<string, string | undefined>): T {
   const [path, query] = splitUrl(request.url);
   const params = new URLSearchParams(query);
   for (const [name, value] of Object.entries(changes)) {
     if (value === undefined) params.delete(name);
     else params.set(name, value);
   }
-  return { ...request, ...parseQuestion(request.method, params.size > 0 ? `${path}?${params}` : path) };
+  return { ...request, ...parseRequestInfo(request.method, params.size > 0 ? `${path}?${params}` : path) };
 }
 
 export function pathOf({ group, version, namespace, resource, name, subresource }: Resource & Partial<Target>): string {

@@ -1,6 +1,6 @@
 import { createServer, type IncomingMessage, type Server } from 'node:http';
+import type { Metric } from '../base/telemetry.ts';
 import { splitUrl } from '../kube/request.ts';
-import type { Metric } from '../telemetry.ts';
 import { namesThisMachine } from './head.ts';
 import { listen } from './listen.ts';
 import { formatMetrics, type Histogram } from './metrics.ts';

@@ -1,33 +1,33 @@
 import { once } from 'node:events';
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { Duplex } from 'node:stream';
+import type { Log } from '../base/telemetry.ts';
 import { TooLargeForProtobuf } from '../kube/body.ts';
 import { type ApiRequest, type ApiResponse, type Caller, type Handler, type Headers, header } from '../kube/handler.ts';
-import { agentOf, parseQuestion, type Question, splitUrl } from '../kube/request.ts';
+import { agentOf, parseRequestInfo, type RequestInfo, splitUrl } from '../kube/request.ts';
 import { failure, StatusError, statusResponse } from '../kube/status.ts';
-import type { Log } from '../telemetry.ts';
 import { type Account, type Holder, OVER } from './budget.ts';
 import type { Channel, Upgrade } from './channel.ts';
 import type { Connection, Connections, OpenRequest } from './connections.ts';
+import type { FairScheduler } from './fair-scheduler.ts';
 import { ANONYMOUS, HOP_BY_HOP, NODE, namesThisMachine, readHead } from './head.ts';
 import { COSTS, isLongRunning, LIMITS, type Quota, tokenOf } from './limits.ts';
-import type { Peers } from './peer/peers.ts';
+import type { PeerCredentials } from './peer-credentials/peers.ts';
 import { receiveBody } from './request-body.ts';
 import type { Stalls } from './stalls.ts';
 import type { Traffic } from './traffic.ts';
-import type { Turns } from './turns.ts';
 
 /** Takes over the client's socket, and resolves to the status when it has done with it. */
 export type Tunnel = (request: ApiRequest, protocol: string, client: Duplex, head: Buffer) => Promise<number>;
 
 /** What all exchanges share. */
-export interface Front {
+export interface ServerContext {
   readonly handle: Handler;
   readonly tunnel: Tunnel;
-  readonly peers: Peers;
+  readonly peers: PeerCredentials;
   readonly connections: Connections;
   readonly quotas: { readonly requests: Quota; readonly streams: Quota };
-  readonly turns: Turns;
+  readonly turns: FairScheduler;
   readonly stalls: Stalls;
   readonly traffic: Traffic;
   readonly log: Log;
@@ -43,12 +43,12 @@ const NO_MEMORY = new StatusError(
 const SLICE_BYTES = 128 << 10;
 
 /** One request's life: who asks what, the answer, and the end of everything that it opened. */
-export class Exchange implements OpenRequest, Holder {
+export class ClientExchange implements OpenRequest, Holder {
   endless = false;
   token = '';
   accepted = false;
   readonly cuttable = true;
-  readonly #front: Front;
+  readonly #front: ServerContext;
   readonly #connection: Connection;
   readonly #channel: Channel;
   readonly #controller: AbortController;
@@ -61,7 +61,7 @@ export class Exchange implements OpenRequest, Holder {
   #answer: 'none' | 'streaming' | 'whole' = 'none';
   #closed = false;
 
-  constructor(front: Front, connection: Connection, channel: Channel) {
+  constructor(front: ServerContext, connection: Connection, channel: Channel) {
     this.#front = front;
     this.#connection = connection;
     this.#channel = channel;
@@ -78,7 +78,7 @@ export class Exchange implements OpenRequest, Holder {
     const { method, url, rawHeaders, input, bodyFollows, upgrade } = this.#channel;
     try {
       const { headers, impersonating, host, chunked, caller: given } = readHead(rawHeaders);
-      const question = parseQuestion(method, url);
+      const question = parseRequestInfo(method, url);
       const isNode = given === undefined && (this.#connection.isNode ?? (await this.#lookUp()));
       const caller = given ?? (isNode && this.#acceptsHost(host) ? NODE : ANONYMOUS);
       if (this.#closed) return;
@@ -176,7 +176,7 @@ export class Exchange implements OpenRequest, Holder {
     return false;
   }
 
-  #admit(caller: Caller, { verb }: Question, bodyBytes: number): void {
+  #admit(caller: Caller, { verb }: RequestInfo, bodyBytes: number): void {
     const { requests, streams } = this.#front.quotas;
     this.token = tokenOf(caller, this.address);
     this.#release = (this.endless ? streams : requests).take(this.token);

@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net';
 import { createServer, type Server, type TLSSocket } from 'node:tls';
 import { LRUCache } from 'lru-cache';
-import type { Log } from '../telemetry.ts';
+import type { Log } from '../base/telemetry.ts';
 import type { Connection } from './connections.ts';
 import { type Client, programOf, type Reason, type Unserved } from './unserved.ts';
 

@@ -1,5 +1,5 @@
 import type { Caller } from '../kube/handler.ts';
-import type { Question } from '../kube/request.ts';
+import type { RequestInfo } from '../kube/request.ts';
 import { StatusError } from '../kube/status.ts';
 
 /** What callers other than the node may have open. docs/security.md states these figures. */
@@ -31,7 +31,7 @@ export const COSTS = {
 
 const LONG_RUNNING = new Set(['attach', 'exec', 'log', 'portforward', 'proxy']);
 
-export function isLongRunning({ verb, target }: Question): boolean {
+export function isLongRunning({ verb, target }: RequestInfo): boolean {
   return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
 }
 

@@ -10,20 +10,20 @@ import { createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { TLSSocket } from 'node:tls';
+import type { Log, Metric } from '../base/telemetry.ts';
 import type { Handler } from '../kube/handler.ts';
-import type { Log, Metric } from '../telemetry.ts';
 import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
 import { type Connection, Connections, PLAIN_PORT } from './connections.ts';
-import { Exchange, type Front, type Tunnel } from './exchange.ts';
+import { ClientExchange, type ServerContext, type Tunnel } from './exchange.ts';
+import { FairScheduler } from './fair-scheduler.ts';
 import type { ForwardOptions } from './forward/forwarder.ts';
 import { type Certificate, Handshakes } from './handshakes.ts';
 import { LIMITS, Quota } from './limits.ts';
 import { adopt, hostPort, type ListenError, listen, passedSockets } from './listen.ts';
 import { gauge, type Histogram } from './metrics.ts';
-import { Peers } from './peer/peers.ts';
+import { PeerCredentials } from './peer-credentials/peers.ts';
 import { Stalls } from './stalls.ts';
 import { Traffic, type TrafficReport } from './traffic.ts';
-import { Turns } from './turns.ts';
 import { Unserved, type UnservedClient } from './unserved.ts';
 
 const DRAIN_MS = 2500;
@@ -52,7 +52,7 @@ export interface ListenersReport extends TrafficReport {
 /** The proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
 export class Listeners {
   readonly #options: ListenersOptions;
-  readonly #front: Front;
+  readonly #front: ServerContext;
   readonly #servers: Server[] = [];
   readonly #bySocket = new WeakMap<Duplex, Connection>();
   readonly #http1 = this.#createHttp1();
@@ -69,10 +69,10 @@ export class Listeners {
       tunnel,
       log,
       logRequests,
-      peers: new Peers(trustedExecutables, log, this.#unserved),
+      peers: new PeerCredentials(trustedExecutables, log, this.#unserved),
       connections: new Connections(),
       quotas: { requests: new Quota('requests'), streams: new Quota('streams') },
-      turns: new Turns(),
+      turns: new FairScheduler(),
       stalls: new Stalls(),
       traffic: new Traffic(),
     };
@@ -231,7 +231,7 @@ export class Listeners {
 
   #serve(connection: Connection, channel: Channel): void {
     this.#handshakes.requested(connection);
-    const exchange = new Exchange(this.#front, connection, channel);
+    const exchange = new ClientExchange(this.#front, connection, channel);
     const close = (): void => exchange.close();
     channel.output.on('close', close).on('error', close);
     if (connection.socket.destroyed) close();

@@ -1,4 +1,4 @@
-import type { Metric } from '../telemetry.ts';
+import type { Metric } from '../base/telemetry.ts';
 
 export interface Histogram extends Pick<Metric, 'name' | 'help'> {
   readonly type: 'histogram';

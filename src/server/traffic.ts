@@ -1,6 +1,6 @@
+import { type Metric, Tally } from '../base/telemetry.ts';
 import type { ApiRequest } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
-import { type Metric, Tally } from '../telemetry.ts';
 import type { Histogram } from './metrics.ts';
 
 const MAX_AGENTS = 32;

@@ -24,7 +24,7 @@ export interface Network {
 }
 
 /** One TLS identity towards one server. A resumed session carries its certificate, so sessions are kept here. */
-export interface Identity {
+export interface TlsIdentity {
   readonly credential: Credential;
   trust?: { readonly ca: string | undefined; readonly context: SecureContext; session?: Buffer };
 }
@@ -74,7 +74,7 @@ export class Dialer {
 
   /** `onStep` hears of each round trip before TLS. The signal ends the attempt, not the connection. */
   async dial(
-    identity: Identity,
+    identity: TlsIdentity,
     protocols: string[],
     signal: AbortSignal,
     onStep?: (connected: boolean) => void,
@@ -160,7 +160,7 @@ export class Dialer {
     );
   };
 
-  #trust(identity: Identity): NonNullable<Identity['trust']> {
+  #trust(identity: TlsIdentity): NonNullable<TlsIdentity['trust']> {
     const { ca } = this.#cluster;
     if (ca === '') throw new Error("the cluster's CA is not known yet");
     if (!identity.trust || identity.trust.ca !== ca) {

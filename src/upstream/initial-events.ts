@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { listFor } from '../client/relist.ts';
 import { type ApiRequest, type Handler, header } from '../kube/handler.ts';
 import { parseAccept } from '../wire/encoding.ts';
 import type { ListBody } from '../wire/list.ts';
 import { malformed } from '../wire/malformed.ts';
-import { listFor } from '../wire/relist.ts';
 import { bookmark, type WatchBody, WatchEvent } from '../wire/watch.ts';
 
 /** A refusal follows the headers at once. Only an older server with nothing to send lets this time pass. */

@@ -1,7 +1,7 @@
 import { randomInt } from 'node:crypto';
+import type { Log } from '../base/telemetry.ts';
 import type { Link } from '../kube/handler.ts';
 import { UnreachableError } from '../kube/status.ts';
-import type { Log } from '../telemetry.ts';
 import type { ApiServer } from './api-server.ts';
 import type { LinkOptions } from './link-options.ts';
 import { DialError, TICK_MS } from './prober.ts';

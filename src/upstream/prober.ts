@@ -1,7 +1,7 @@
 import { readBody } from '../kube/body.ts';
 import type { ApiResponse } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
-import type { Dialer, Identity } from './dialer.ts';
+import type { Dialer, TlsIdentity } from './dialer.ts';
 import { Exchange } from './exchange.ts';
 import { Pool } from './pool.ts';
 
@@ -36,7 +36,7 @@ export class Prober {
   #connected = false;
 
   /** It shows the node's certificate, which a front end may demand. */
-  constructor(dialer: Dialer, identity: () => Identity) {
+  constructor(dialer: Dialer, identity: () => TlsIdentity) {
     const onStep = (connected: boolean): void => {
       this.#silence = 0;
       this.#connected = connected;

@@ -1,3 +1,4 @@
+import { aheadOfServer, latestVersion } from '../client/relist.ts';
 import { readBody } from '../kube/body.ts';
 import {
   type ApiRequest,
@@ -12,7 +13,6 @@ import { withQuery } from '../kube/request.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { type Encoding, parseAccept } from '../wire/encoding.ts';
 import { frameWatch } from '../wire/framing.ts';
-import { aheadOfServer, latestVersion } from '../wire/relist.ts';
 import { expiredEvent, readStatus, UnreadableEvent, WatchBody, type WatchEvent, watchResponse } from '../wire/watch.ts';
 import { initialEventsAgain, unlessRefused } from './initial-events.ts';
 import { Lifetime } from './lifetime.ts';

@@ -1,5 +1,5 @@
 import type { Credential } from '../kube/credentials.ts';
-import type { Dialer, Identity } from './dialer.ts';
+import type { Dialer, TlsIdentity } from './dialer.ts';
 import { type Exchange, isLongRunning, type Outgoing } from './exchange.ts';
 import { Pool } from './pool.ts';
 import { probeExchange } from './prober.ts';
@@ -12,7 +12,7 @@ const HEADER_OVERHEAD_BYTES = 32;
 
 /** The connections of one TLS identity. The server prefers a certificate to a token, so identities share none. */
 export class Route {
-  readonly identity: Identity;
+  readonly identity: TlsIdentity;
   readonly #dialer: Dialer;
   readonly #pool: Pool;
   readonly #watches: Sessions;

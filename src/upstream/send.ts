@@ -1,10 +1,10 @@
 import type { Socket } from 'node:net';
 import { LRUCache } from 'lru-cache';
+import { Tally } from '../base/telemetry.ts';
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
 import { type ApiRequest, type Headers, header } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
-import { Tally } from '../telemetry.ts';
 import { inflateResponse } from '../wire/framing.ts';
 import type { ApiServer } from './api-server.ts';
 import { type Answer, type Exchange, isLongRunning } from './exchange.ts';

@@ -1,10 +1,10 @@
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import type { Log, Metric, Observable } from '../base/telemetry.ts';
 import { readBody } from '../kube/body.ts';
 import type { Cluster, CredentialSource } from '../kube/credentials.ts';
 import type { ApiRequest, Handler, Link, Stage } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
-import type { Log, Metric, Observable } from '../telemetry.ts';
 import { ApiServer } from './api-server.ts';
 import { Dialer, type Network } from './dialer.ts';
 import { ServerLink } from './link.ts';

@@ -1,7 +1,7 @@
+import { latestVersion } from '../client/relist.ts';
 import type { ApiRequest, Handler, Link } from '../kube/handler.ts';
 import { qualifiedName, type Target } from '../kube/request.ts';
 import { compareVersions } from '../kube/resource-version.ts';
-import { latestVersion } from '../wire/relist.ts';
 
 /** Watches that were lost together come back within this time of each other. */
 const SHARED_MS = 3000;

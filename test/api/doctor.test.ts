@@ -2,16 +2,16 @@ import { readFileSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, describe, expect, test } from '@jest/globals';
 import { loadAll } from 'js-yaml';
+import { SILENT } from '../../src/base/telemetry.ts';
+import { VERSION } from '../../src/base/version.ts';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
 import { settingsTable } from '../../src/cli/settings/index.ts';
+import { annotator } from '../../src/doctor/annotation.ts';
+import { checkCredentials, checkLink } from '../../src/doctor/link.ts';
+import { permissionsFor } from '../../src/doctor/permissions.ts';
+import { fetchRehearsal } from '../../src/doctor/socket.ts';
 import { autonomyOf } from '../../src/kube/autonomy.ts';
-import { annotator } from '../../src/node/doctor/annotation.ts';
-import { checkCredentials, checkLink } from '../../src/node/doctor/link.ts';
-import { permissionsFor } from '../../src/node/doctor/permissions.ts';
-import { fetchRehearsal } from '../../src/node/doctor/socket.ts';
-import { SILENT } from '../../src/telemetry.ts';
 import { createUpstream } from '../../src/upstream/upstream.ts';
-import { VERSION } from '../../src/version.ts';
 import {
   type Cluster,
   configMap,

@@ -1,17 +1,17 @@
+import { NODE } from '../../auth/principal.ts';
+import type { Log } from '../../base/telemetry.ts';
+import { storageKey } from '../../kube/query.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import type { Log } from '../../telemetry.ts';
+import type { StoredView } from '../../store/protocol.ts';
+import { DamageError } from '../../store/seal.ts';
+import type { Store } from '../../store/store.ts';
+import { StallError } from '../../store/thread.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
-import { NODE } from '../callers/identity.ts';
-import type { StoredView } from '../store/protocol.ts';
-import { DamageError } from '../store/seal.ts';
-import type { Store } from '../store/store.ts';
-import { StallError } from '../store/thread.ts';
-import { isKubeletsPodList } from '../upkeep/node-pods.ts';
-import { detached } from './content.ts';
-import { keyOf } from './scope.ts';
-import { isVital } from './subject.ts';
+import { isKubeletsPodList } from './pod-list.ts';
 import { replay, type View, type ViewHead } from './view.ts';
+import { isVital } from './view-key.ts';
 import type { Views } from './views.ts';
+import { detached } from './watch-cache.ts';
 
 /** How `idOf` begins for a view of the node. */
 const NODES_IDS = `[${JSON.stringify(NODE.owner)},`;
@@ -41,13 +41,13 @@ export class Copies {
       canRefill,
       isVital: (id) => id.startsWith(NODES_IDS),
       found: (views, first) => this.#found(views, first),
-      lost: (id, error) => this.#lose(this.#views.catalog.get(id), error),
+      lost: (id, error) => this.#lose(this.#views.index.get(id), error),
       recovered: (missed): void => {
-        for (const view of missed.flatMap((id) => this.#views.catalog.get(id) ?? [])) this.#views.save(view);
+        for (const view of missed.flatMap((id) => this.#views.index.get(id) ?? [])) this.#views.save(view);
         this.#views.hooks.recovered?.();
       },
       stored: (id, bytes): void => {
-        const view = this.#views.catalog.get(id);
+        const view = this.#views.index.get(id);
         if (!view || view.unsaved) return;
         this.resize(view, bytes);
         this.#views.hooks.grown?.(view);
@@ -68,7 +68,8 @@ export class Copies {
       (log): undefined => {
         if (!current()) return;
         const content = replay(view.head, log);
-        for (const event of missed) content.apply(keyOf(event.object.meta), detached(event, event.object.listItem()));
+        for (const event of missed)
+          content.apply(storageKey(event.object.meta), detached(event, event.object.listItem()));
         // Beside a running hub the file moves on.
         if (compareVersions(log.head.resourceVersion, view.head.resourceVersion) > 0) view.head = log.head as ViewHead;
         Object.assign(view, { content, loading: undefined });
@@ -107,7 +108,7 @@ export class Copies {
     if (error) this.#log.error({ agent, resource: scope.resource, problem: error.message }, 'a cached view is lost');
     this.losses++;
     this.unsave(view);
-    if (!this.#views.isInMemory(view)) this.#views.fallBehind(view);
+    if (!this.#views.isInMemory(view)) this.#views.markStale(view);
     this.#views.alert(view.id);
   }
 
@@ -129,10 +130,10 @@ export class Copies {
 
   #found(stored: StoredView[], first: boolean): void {
     // The store has opened late, and this run has recorded what it could.
-    const recorded = first ? this.#views.catalog.all() : [];
-    const missing = new Set(this.#views.catalog.all().filter(({ storedBytes }) => storedBytes > 0));
+    const recorded = first ? this.#views.index.all() : [];
+    const missing = new Set(this.#views.index.all().filter(({ storedBytes }) => storedBytes > 0));
     for (const { id, head, storedBytes } of stored) {
-      const known = this.#views.catalog.get(id);
+      const known = this.#views.index.get(id);
       // A copy of another size is from another time, and what is appended to it would leave a gap.
       if (known?.storedBytes === storedBytes) missing.delete(known);
       else if (known ? known.unsaved : !first) this.#store.remove(id);

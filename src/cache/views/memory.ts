@@ -1,5 +1,5 @@
-import { isVital } from './subject.ts';
 import type { View } from './view.ts';
+import { isVital } from './view-key.ts';
 
 /** For views that were read from disk to answer offline. The one in use may be larger. */
 const BUDGET_BYTES = 16 << 20;

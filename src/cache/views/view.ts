@@ -1,11 +1,11 @@
 import type { ApiResponse, Headers } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
+import { type Entry, removes, unpack } from '../../store/entries.ts';
+import type { ViewLog } from '../../store/protocol.ts';
 import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
-import { type Entry, removes, unpack } from '../store/entries.ts';
-import type { ViewLog } from '../store/protocol.ts';
-import { Content } from './content.ts';
-import type { Subject } from './subject.ts';
+import type { ViewKey } from './view-key.ts';
+import { WatchCache } from './watch-cache.ts';
 
 /** What an answer says about itself, besides its objects. */
 export interface Description {
@@ -21,7 +21,7 @@ export interface Description {
 
 /** All that the store keeps of a view, besides its objects. Its fields are part of the store's format. */
 export interface ViewHead extends Description {
-  readonly subject: Subject;
+  readonly subject: ViewKey;
   resourceVersion: string;
   /** Counts the server's confirmations across views. Unlike clocks and resourceVersions, it never goes back. */
   sequence: number;
@@ -47,19 +47,19 @@ export interface View {
   edition?: number;
   /** The store lacks it. */
   unsaved?: boolean;
-  content?: Content;
+  content?: WatchCache;
   /** The read from disk that is under way, and the events that came since it began. */
   loading?: { readonly done: Promise<'failed' | undefined>; readonly missed: WatchEvent[] };
 }
 
 /** An answer, with the view that its objects come from unless they are the server's. */
-export interface Answer {
+export interface RoutedResponse {
   readonly response: ApiResponse;
   readonly view?: View;
 }
 
-export function replay({ subject, type }: ViewHead, { entries, historyFrom }: ViewLog): Content {
-  const content = new Content(historyFrom);
+export function replay({ subject, type }: ViewHead, { entries, historyFrom }: ViewLog): WatchCache {
+  const content = new WatchCache(historyFrom);
   const isHistory = (entry: Entry, object: RawObject): boolean =>
     entry.change !== 'LISTED' &&
     entry.change !== 'GONE' &&

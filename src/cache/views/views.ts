@@ -1,17 +1,17 @@
 import { crc32 } from 'node:zlib';
+import type { Log } from '../../base/telemetry.ts';
+import { type ObjectRange, overlaps, type Query, storageKey } from '../../kube/query.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import type { Log } from '../../telemetry.ts';
+import type { Entry, EntryType } from '../../store/entries.ts';
+import type { Store } from '../../store/store.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
-import type { Change, Entry } from '../store/entries.ts';
-import type { Store } from '../store/store.ts';
-import { Catalog, join, leave, resourceKey } from './catalog.ts';
-import { Content, detached } from './content.ts';
 import { Copies } from './copies.ts';
 import { Memory } from './memory.ts';
-import { keyOf, overlaps, type Place, type Scope } from './scope.ts';
-import { idOf, isVital, type Owner, type Subject } from './subject.ts';
 import type { Description, View, ViewHead } from './view.ts';
+import { join, leave, resourceKey, ViewIndex } from './view-index.ts';
+import { idOf, isVital, type Reader, type ViewKey } from './view-key.ts';
+import { detached, WatchCache } from './watch-cache.ts';
 
 /** A use is saved only once it is this much later than the last, so that reading does not wear the disk. */
 const USE_SAVED_EVERY_SECONDS = 3600;
@@ -30,7 +30,7 @@ export interface ViewHooks {
   /** Objects may have left it, just now or before a bookmark. */
   shrunk?(view: View): void;
   /** The server has sent an object for a view, in a list or an event. */
-  received?(subject: Subject, object: RawObject): void;
+  received?(viewKey: ViewKey, object: RawObject): void;
   /** The disk takes writes again. */
   recovered?(): void;
   /** The file is not as the store left it. */
@@ -39,7 +39,7 @@ export interface ViewHooks {
 
 /** All views, and the only ways in which they change. Each change goes to the store, and to memory if it is there. */
 export class Views {
-  readonly catalog = new Catalog();
+  readonly index = new ViewIndex();
   readonly memory = new Memory();
   readonly copies: Copies;
   hooks: ViewHooks = {};
@@ -50,7 +50,7 @@ export class Views {
 
   readonly #store: Store;
   readonly #watchers = new Map<string, Set<() => void>>();
-  readonly #filling = new Map<string, Set<Place>>();
+  readonly #filling = new Map<string, Set<ObjectRange>>();
   /** The last sequence of the run before. If that was killed, its bookmarks are lost. */
   #inherited = 0;
   readonly #savedUse = new WeakMap<View, number>();
@@ -67,39 +67,39 @@ export class Views {
 
   /** Takes a view that an earlier run left. */
   inherit(view: View): void {
-    this.catalog.add(view);
+    this.index.add(view);
     this.#inherited = Math.max(this.#inherited, view.head.sequence);
     this.sequence = Math.max(this.sequence, view.head.sequence);
     this.onlineSeconds = Math.max(this.onlineSeconds, view.head.usedAt);
   }
 
   /** Counts an answer that is on its way and may become a view, until the returned function is called. */
-  filling(owner: Pick<Owner, 'owner'>, scope: Scope): () => void {
-    const key = resourceKey(owner, scope);
-    const place = { namespace: scope.namespace, name: scope.name };
+  filling(owner: Pick<Reader, 'owner'>, query: Query): () => void {
+    const key = resourceKey(owner, query);
+    const place = { namespace: query.namespace, name: query.name };
     join(this.#filling, key, place);
     return (): void => leave(this.#filling, key, place);
   }
 
-  isFilling(owner: Pick<Owner, 'owner'>, scope: Scope): boolean {
-    for (const place of this.#filling.get(resourceKey(owner, scope)) ?? []) if (overlaps(place, scope)) return true;
+  isFilling(owner: Pick<Reader, 'owner'>, query: Query): boolean {
+    for (const place of this.#filling.get(resourceKey(owner, query)) ?? []) if (overlaps(place, query)) return true;
     return false;
   }
 
   /** `askedAt` is the `sequence` when the request left. */
-  listing(subject: Subject, askedAt: number): Listing {
-    const id = idOf(subject);
-    const staging = this.#store.stage(id, isVital(subject));
-    const content = this.memory.pinned.has(id) ? new Content() : undefined;
-    const filled = this.filling(subject, subject.scope);
+  listing(viewKey: ViewKey, askedAt: number): Listing {
+    const id = idOf(viewKey);
+    const staging = this.#store.stage(id, isVital(viewKey));
+    const content = this.memory.pinned.has(id) ? new WatchCache() : undefined;
+    const filled = this.filling(viewKey, viewKey.scope);
     let edition = 0;
     return {
       add: (object): void => {
-        const key = keyOf(object.meta);
+        const key = storageKey(object.meta);
         edition = crc32(object.meta.resourceVersion, edition);
         staging.add({ change: 'LISTED', key, bytes: object.listItem() });
         content?.put(key, object);
-        this.hooks.received?.(subject, object);
+        this.hooks.received?.(viewKey, object);
       },
       addBody: (bytes): void => staging.add({ change: 'LISTED', key: '', bytes }),
       discard: (): void => {
@@ -108,7 +108,7 @@ export class Views {
       },
       commit: (description): void => {
         filled();
-        const old = this.catalog.get(id);
+        const old = this.index.get(id);
         // Otherwise the server wins, even with a lower version: etcd may have been restored.
         if (old && old.head.sequence > askedAt && isAhead(old.head, description)) {
           staging.discard();
@@ -116,7 +116,7 @@ export class Views {
         }
         const head = {
           ...description,
-          subject,
+          subject: viewKey,
           askedAt,
           sequence: 0,
           confirmedAt: 0,
@@ -124,7 +124,7 @@ export class Views {
           ofPod: old?.head.ofPod,
         };
         const view = old ?? { id, head, storedBytes: 0 };
-        if (!old) this.catalog.add(view);
+        if (!old) this.index.add(view);
         this.memory.release(view);
         Object.assign(view, { head, content, edition, unsaved: false });
         if (content) content.historyFrom = description.resourceVersion;
@@ -139,7 +139,7 @@ export class Views {
 
   /** Takes the events of a watch that stood at `from`. False where they do not continue from the view. */
   extend(id: string, from: string, events: readonly WatchEvent[]): boolean {
-    const view = this.catalog.get(id);
+    const view = this.index.get(id);
     if (!view || view.head.behind || view.head.source) return false;
     const { head } = view;
     const lead = compareVersions(head.resourceVersion, from);
@@ -152,7 +152,11 @@ export class Views {
     if (!last) return true;
     const changes = fresh.filter(({ type }) => type !== 'BOOKMARK');
     const entries = changes.map(
-      ({ type, object }): Entry => ({ change: type as Change, key: keyOf(object.meta), bytes: object.listItem() }),
+      ({ type, object }): Entry => ({
+        change: type as EntryType,
+        key: storageKey(object.meta),
+        bytes: object.listItem(),
+      }),
     );
     for (const { object } of changes) this.hooks.received?.(head.subject, object);
     head.resourceVersion = last.object.meta.resourceVersion;
@@ -185,7 +189,7 @@ export class Views {
   use(view: View): void {
     const saved = this.#savedUse.get(view) ?? view.head.usedAt;
     view.head.usedAt = this.onlineSeconds;
-    this.catalog.used(view);
+    this.index.used(view);
     if (this.onlineSeconds - saved < USE_SAVED_EVERY_SECONDS) this.#savedUse.set(view, saved);
     else if (view.storedBytes > 0) this.save(view);
   }
@@ -197,7 +201,7 @@ export class Views {
 
   /** The view that has the objects: itself, or the shared view that it may read. */
   holderOf(view: View): View | undefined {
-    return view.head.source ? this.catalog.get(view.head.source) : view;
+    return view.head.source ? this.index.get(view.head.source) : view;
   }
 
   /** Whether it needs no disk: a shared view, or a reader's leave to read one. */
@@ -214,7 +218,7 @@ export class Views {
     staging.replace({ ...view.head });
   }
 
-  fallBehind(view: View): void {
+  markStale(view: View): void {
     if (view.head.behind) return;
     view.head.behind = true;
     this.memory.release(view);
@@ -223,7 +227,7 @@ export class Views {
 
   /** Saves the positions that bookmarks have moved, ahead of a stop or an outage. */
   settle(): void {
-    for (const view of this.catalog.all()) {
+    for (const view of this.index.all()) {
       if (!view.head.drifting || view.head.sequence <= this.#inherited) continue;
       view.head.drifting = false;
       this.save(view);
@@ -239,16 +243,16 @@ export class Views {
   remove(view: View): void {
     this.#store.remove(view.id);
     this.copies.resize(view, 0);
-    this.catalog.delete(view);
+    this.index.delete(view);
     this.memory.release(view);
     view.head.behind = true;
     this.alert(view.id);
   }
 
   /** Its objects, in step with its head until the caller next waits. Undefined where they cannot be had. */
-  async content(view: View): Promise<Content | undefined> {
+  async content(view: View): Promise<WatchCache | undefined> {
     while (!view.content && !view.head.behind) {
-      if (view.unsaved) this.fallBehind(view);
+      if (view.unsaved) this.markStale(view);
       else if ((await (view.loading ?? this.copies.load(view)).done) === 'failed') break;
     }
     if (view.content) this.memory.read(view);

@@ -24,7 +24,7 @@ export async function summarise(views: Views, view: View): Promise<ViewSummary> 
   const { storedBytes: bytes } = view;
   const { subject, behind, source, reply } = view.head;
   const { scope } = subject;
-  const holder = source ? views.catalog.get(source) : view;
+  const holder = source ? views.index.get(source) : view;
   const orphaned = holder === undefined || holder.head.behind;
   const content = await views.content(view);
   const refusal = reply && reply.status !== 200 ? (`HTTP ${reply.status}` as const) : undefined;

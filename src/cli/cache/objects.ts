@@ -1,4 +1,4 @@
-import { select } from '../../cache/reading/selection.ts';
+import { select } from '../../cache/read/list.ts';
 import type { View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
 import { fields } from '../../wire/fields.ts';
@@ -20,7 +20,7 @@ export async function objectsIn(
     if (view.head.subject.form !== 'objects' || view.head.reply) continue;
     // kubelet has a view for each ConfigMap and Secret, and reading them all for one would take long.
     if (name && (view.head.subject.scope.name || name) !== name) continue;
-    const holder = view.head.source ? views.catalog.get(view.head.source) : view;
+    const holder = view.head.source ? views.index.get(view.head.source) : view;
     const selection = holder && !view.head.behind && select(holder.head, view.head.subject.scope, 'objects');
     if (!selection) continue;
     for (const [key, object] of (await views.content(holder))?.entries() ?? []) {

@@ -48,7 +48,7 @@ function add(command: Command, action: Action): void {
 
 async function summaries({ views }: Inspection, choice: Choice): Promise<ViewSummary[]> {
   const all: ViewSummary[] = [];
-  for (const view of chosen(views.catalog.all(), choice)) all.push(await summarise(views, view));
+  for (const view of chosen(views.index.all(), choice)) all.push(await summarise(views, view));
   return all;
 }
 
@@ -67,7 +67,7 @@ async function list(inspection: Inspection, options: Options): Promise<void> {
 
 async function get({ views }: Inspection, options: Options): Promise<void> {
   const { resource, namespace, name } = options;
-  const objects = await objectsIn(views, chosen(views.catalog.all(), options), namespace, name);
+  const objects = await objectsIn(views, chosen(views.index.all(), options), namespace, name);
   if (objects.length === 0)
     throw new Error(`the cache has no ${resource}${name ? ` named ${name}` : ''}; see: outpost cache ls`);
   if (options.output === 'json' && objects.some(({ encoding }) => encoding === 'protobuf')) {
@@ -97,7 +97,7 @@ async function purge({ views, store }: Inspection, options: Options): Promise<vo
     throw new SettingError('say what to purge: a resource, --namespace, --agent, or --all');
   }
   // kubelet's pod list spans all namespaces, and purging one of them must not take it.
-  const victims = chosen(views.catalog.all(), options).filter(
+  const victims = chosen(views.index.all(), options).filter(
     ({ head }) => head.subject.scope.namespace === (namespace ?? head.subject.scope.namespace),
   );
   await store.purge(victims.map(({ id }) => id));

@@ -1,8 +1,8 @@
 import { once } from 'node:events';
 import type { Command } from 'commander';
+import { keepHeapSmall } from '../../base/runtime-tuning.ts';
 import { startController } from '../../controller/controller.ts';
-import { openCredentials } from '../../node/credentials/credentials.ts';
-import { keepHeapSmall } from '../../node/heap.ts';
+import { openCredentials } from '../../host/credentials/credentials.ts';
 import { serveAdmin } from '../../server/admin.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { createLog } from '../log.ts';

@@ -1,8 +1,8 @@
 import { type Command, Option } from 'commander';
-import type { Finding } from '../../node/doctor/finding.ts';
+import type { Finding } from '../../doctor/finding.ts';
 import { columns } from '../columns.ts';
 import { examine } from '../operator/examine.ts';
-import { withSite } from '../operator/site.ts';
+import { withSite } from '../operator/installation.ts';
 import { addSettings } from '../settings/flags.ts';
 import { settingsTable } from '../settings/index.ts';
 

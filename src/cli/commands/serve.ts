@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Command } from 'commander';
-import { type Hub, startHub } from '../../hub.ts';
-import { noteStart } from '../../node/install/started.ts';
-import type { Log } from '../../telemetry.ts';
+import type { Log } from '../../base/telemetry.ts';
+import { type RunningHub, startHub } from '../../hub.ts';
+import { noteStart } from '../../install/started.ts';
 import { createLog, DEBUG_VERBOSITY } from '../log.ts';
 import { checkSettings, ignoredSettings } from '../settings/check.ts';
 import { addSettings } from '../settings/flags.ts';
@@ -19,7 +19,7 @@ export function define(command: Command): void {
     noteStart(options);
     for (const { flag, why } of ignoredSettings(settings)) log.info({ why }, `${flag} has no effect`);
 
-    let hub: Hub | undefined;
+    let hub: RunningHub | undefined;
     const signalled = new Promise<string>((resolve) => process.on('SIGTERM', resolve).on('SIGINT', resolve));
     void signalled.then((signal) => stop(hub, signal, log));
     // One forgotten promise must not cut the node off from its cluster.
@@ -34,7 +34,7 @@ export function define(command: Command): void {
   });
 }
 
-async function stop(hub: Hub | undefined, signal: string, log: Log): Promise<void> {
+async function stop(hub: RunningHub | undefined, signal: string, log: Log): Promise<void> {
   log.info({ signal }, 'stopping');
   const late = sleep(STOP_WITHIN_MS).then(() => log.warn({}, 'the disk did not take the last changes in time'));
   await Promise.race([hub?.close(), late]).catch((error) => log.error({ error }, 'could not stop cleanly'));

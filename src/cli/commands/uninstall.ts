@@ -1,9 +1,9 @@
 import { existsSync } from 'node:fs';
 import type { Command } from 'commander';
-import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../node/install/layout.ts';
-import { uninstall } from '../../node/install/uninstall.ts';
+import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../install/layout.ts';
+import { uninstall } from '../../install/uninstall.ts';
 import { addChanges } from '../operator/changing.ts';
-import { withSite } from '../operator/site.ts';
+import { withSite } from '../operator/installation.ts';
 import { resolveSettings } from '../settings/flags.ts';
 import { type Settings, settingsTable } from '../settings/index.ts';
 

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import type { Command } from 'commander';
-import { Changes } from '../../node/install/changes.ts';
+import { Changes } from '../../install/changes.ts';
 import { resolveSettings } from '../settings/flags.ts';
 import { duration } from '../settings/kinds.ts';
 

@@ -1,25 +1,24 @@
 import { existsSync } from 'node:fs';
 import { inspectCache } from '../../cache/inspect.ts';
 import { storeOptions } from '../../cache/options.ts';
-import { keyKind } from '../../cache/store/key.ts';
-import { TPM_DEVICE } from '../../cache/store/tpm.ts';
-import { surveyCache } from '../../cache/survey.ts';
+import { checkEviction } from '../../doctor/eviction.ts';
+import { type Finding, fail, orOk, warn } from '../../doctor/finding.ts';
+import { checkAddresses, checkDisk, checkKey, checkKubelet, checkPorts, checkService } from '../../doctor/host.ts';
+import { checkCredentials, checkIdentity, checkLink } from '../../doctor/link.ts';
+import { type OfflineReadiness, surveyCache } from '../../doctor/offline-readiness.ts';
+import { checkPermissions, grant, permissionsFor } from '../../doctor/permissions.ts';
+import { describeVerdict, type Evidence, judgeReboot } from '../../doctor/reboot.ts';
+import { surroundingsOf } from '../../doctor/self-check.ts';
+import { fetchRehearsal } from '../../doctor/socket.ts';
 import type { HubStatus } from '../../hub.ts';
-import type { Survey } from '../../kube/survey.ts';
-import { checkEviction } from '../../node/doctor/eviction.ts';
-import { type Finding, fail, orOk, warn } from '../../node/doctor/finding.ts';
-import { checkAddresses, checkDisk, checkKey, checkKubelet, checkPorts, checkService } from '../../node/doctor/host.ts';
-import { checkCredentials, checkIdentity, checkLink } from '../../node/doctor/link.ts';
-import { checkPermissions, grant, permissionsFor } from '../../node/doctor/permissions.ts';
-import { describeVerdict, type Evidence, judgeReboot } from '../../node/doctor/reboot.ts';
-import { fetchRehearsal } from '../../node/doctor/socket.ts';
-import { findKubelet, runningKubelet } from '../../node/install/kubelet.ts';
-import { withOldAddress } from '../../node/install/pods.ts';
-import { Runtime } from '../../node/install/runtime.ts';
-import { surroundingsOf } from '../../self-check.ts';
+import { findKubelet, runningKubelet } from '../../install/kubelet.ts';
+import { withOldAddress } from '../../install/pods.ts';
+import { Runtime } from '../../install/runtime.ts';
+import { keyKind } from '../../store/key.ts';
+import { TPM_DEVICE } from '../../store/tpm.ts';
 import type { Settings } from '../settings/index.ts';
 import { fetchStatus } from '../status/client.ts';
-import type { Connection, OpenSite } from './site.ts';
+import type { Connection, OpenSite } from './installation.ts';
 
 const ANSWER_MS = 30_000;
 const SEE_STATUS = 'see `outpost status` and `journalctl -u outpost`';
@@ -79,7 +78,7 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
     const fix = 'run this as root; if the hub is older than this command, run `outpost install`';
     findings.push(warn('clients', `their requests cannot be rehearsed: ${message}`, fix));
   };
-  let survey: Survey | undefined;
+  let survey: OfflineReadiness | undefined;
   if (settings.workingMode === 'edge') {
     await run('reboot', `run this as root, with the hub and the container runtime running; ${SEE_STATUS}`, async () => {
       const rehearsal = status && (await fetchRehearsal(settings.rootDir).catch(noRehearsal));

@@ -1,10 +1,11 @@
 import { builtInFilters } from '../../../filters/index.ts';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import type { Log } from '../../base/telemetry.ts';
 import { selectFilters } from '../../filtering/selection.ts';
+import { openCredentials } from '../../host/credentials/credentials.ts';
+import { readGivenPair } from '../../host/pki/serving.ts';
 import type { HubOptions } from '../../hub.ts';
 import { SettingError } from '../../kube/setting-error.ts';
-import { openCredentials } from '../../node/credentials/credentials.ts';
-import { readGivenPair } from '../../node/pki/serving.ts';
-import type { Log } from '../../telemetry.ts';
 import { type Settings, settingsTable } from './index.ts';
 import { flagOf, type Table } from './kinds.ts';
 import { podAddress } from './server.ts';
@@ -24,7 +25,7 @@ export async function checkSettings(settings: Settings, log: Log): Promise<HubOp
   const { nodeName, cluster } = credentials;
   if (!nodeName) throw new SettingError('--node-name is needed, because the credentials do not name a node');
   readGivenPair({ ...settings, ...addresses, clusterCa: cluster.ca });
-  return { ...settings, ...addresses, selection, credentials, nodeName, log };
+  return { ...settings, ...addresses, selection, credentials, nodeName, log, clock: SYSTEM_CLOCK };
 }
 
 export function ignoredSettings(settings: Readonly<Record<string, unknown>>): { flag: string; why: string }[] {

@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { type Command, Option } from 'commander';
+import { SETTINGS_FILE } from '../../install/layout.ts';
 import { SettingError } from '../../kube/setting-error.ts';
-import { SETTINGS_FILE } from '../../node/install/layout.ts';
 import { flagOf, type Setting, SWITCH, type Table, type Values } from './kinds.ts';
 
 export interface FlagOptions<T extends Table> {

@@ -1,9 +1,9 @@
 import { readdirSync, readFileSync, readlinkSync } from 'node:fs';
 import { isIPv6 } from 'node:net';
 import { uptime } from 'node:os';
-import { type Pace, pacer } from '../peer/pace.ts';
-import { ifThere } from '../peer/processes.ts';
-import { bytesOf, establishedIn, spell } from '../peer/sockets.ts';
+import { type Pace, pacer } from '../peer-credentials/pace.ts';
+import { ifThere } from '../peer-credentials/processes.ts';
+import { bytesOf, establishedIn, spell } from '../peer-credentials/sockets.ts';
 import type { Client } from '../unserved.ts';
 
 const POD_UID = /[/-]pod([\da-f_-]{32,36})/;

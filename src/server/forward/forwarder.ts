@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net';
 import type { Link } from '../../kube/handler.ts';
 import type { Connection, OpenRequest } from '../connections.ts';
-import type { Front } from '../exchange.ts';
+import type { ServerContext } from '../exchange.ts';
 import type { Certificate, Handshakes } from '../handshakes.ts';
 import { COSTS } from '../limits.ts';
 import type { Client, Reason, Unserved } from '../unserved.ts';
@@ -35,14 +35,14 @@ type Doubt = { readonly client: Client; readonly reason: Reason };
  */
 export class Forwarder {
   readonly #options: ForwardOptions;
-  readonly #front: Front;
+  readonly #front: ServerContext;
   readonly #handshakes: Handshakes;
   readonly #unserved: Unserved;
   readonly #dialers = new Dialers();
   /** The last look-up for each address. They run one after another, so a flood delays only its own pod. */
   readonly #lookups = new Map<string, Promise<Dialer[]>>();
 
-  constructor(options: ForwardOptions, front: Front, handshakes: Handshakes, unserved: Unserved) {
+  constructor(options: ForwardOptions, front: ServerContext, handshakes: Handshakes, unserved: Unserved) {
     this.#options = options;
     this.#front = front;
     this.#handshakes = handshakes;

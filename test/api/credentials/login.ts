@@ -1,7 +1,7 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { dump } from 'js-yaml';
-import { type CredentialOptions, openCredentials } from '../../../src/node/credentials/credentials.ts';
+import { type CredentialOptions, openCredentials } from '../../../src/host/credentials/credentials.ts';
 import { createUpstream } from '../../../src/upstream/upstream.ts';
 import { type Cluster, sharedCluster, tempDir } from '../../support/index.ts';
 import { asking, closeLater, recordingLog } from '../upstream/connect.ts';

@@ -1,9 +1,9 @@
 import { renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
-import { Store } from '../../../src/cache/store/store.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
 import { Views } from '../../../src/cache/views/views.ts';
-import { SILENT } from '../../../src/telemetry.ts';
+import { Store } from '../../../src/store/store.ts';
 import { eventually, tempDir } from '../../support/index.ts';
 
 test('a store whose key arrives late tells the users of its tables, and keeps what they wrote meanwhile', async () => {
@@ -54,7 +54,7 @@ test.each([
   for (const name of meanwhile) read('node', name);
   renameSync(`${options.keyFile}.away`, options.keyFile);
   await eventually(() => store.problem === undefined);
-  const heads = views.catalog.all().map(({ head }) => head);
+  const heads = views.index.all().map(({ head }) => head);
   heads.sort((a, b) => a.sequence - b.sequence);
   expect(heads.map(({ subject }) => `${subject.owner}/${subject.scope.name}`)).toEqual(expected);
   await store.close();

@@ -2,10 +2,10 @@ import { randomBytes } from 'node:crypto';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import Sqlite from 'libsql';
-import { Store } from '../../../src/cache/store/store.ts';
-import { idOf } from '../../../src/cache/views/subject.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
+import { idOf } from '../../../src/cache/views/view-key.ts';
 import { Views } from '../../../src/cache/views/views.ts';
-import { SILENT } from '../../../src/telemetry.ts';
+import { Store } from '../../../src/store/store.ts';
 import { eventually, tempDir, times } from '../../support/index.ts';
 
 const large = Buffer.from(randomBytes(1000).toString('hex').repeat(500));
@@ -22,7 +22,7 @@ async function open() {
     const listing = views.listing(subject, views.sequence);
     listing.addBody(body);
     listing.commit({ resourceVersion: '1' });
-    return views.catalog.get(idOf(subject))!;
+    return views.index.get(idOf(subject))!;
   };
   return { store, views, list, file: join(directory, 'cache.db') };
 }

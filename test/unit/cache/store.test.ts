@@ -4,10 +4,10 @@ import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import Sqlite from 'libsql';
-import { Database } from '../../../src/cache/store/database.ts';
-import { Disk, type Preemption } from '../../../src/cache/store/disk.ts';
-import { type Entry, pack, removes, unpack } from '../../../src/cache/store/entries.ts';
-import type { StoreOptions } from '../../../src/cache/store/protocol.ts';
+import { Database } from '../../../src/store/database.ts';
+import { Disk, type Preemption } from '../../../src/store/disk.ts';
+import { type Entry, pack, removes, unpack } from '../../../src/store/entries.ts';
+import type { StoreOptions } from '../../../src/store/protocol.ts';
 import { tempDir, times } from '../../support/index.ts';
 
 const seed = Number(process.env.SEED ?? 1);

@@ -3,10 +3,10 @@ import { copyFileSync, renameSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import Sqlite from 'libsql';
-import { Store } from '../../../src/cache/store/store.ts';
-import { idOf } from '../../../src/cache/views/subject.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
+import { idOf } from '../../../src/cache/views/view-key.ts';
 import { Views } from '../../../src/cache/views/views.ts';
-import { SILENT } from '../../../src/telemetry.ts';
+import { Store } from '../../../src/store/store.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';
 import { WatchEvent } from '../../../src/wire/watch.ts';
 import { eventually, tempDir } from '../../support/index.ts';
@@ -41,7 +41,7 @@ async function open(directory = tempDir()) {
     const listing = views.listing(subject, views.sequence);
     objects.forEach(listing.add);
     listing.commit({ resourceVersion: '1', type });
-    return views.catalog.get(idOf(subject))!;
+    return views.index.get(idOf(subject))!;
   };
   return { store, views, list, directory, file: join(directory, 'cache.db') };
 }
@@ -63,7 +63,7 @@ test('that a view fell behind while the disk refused writes is saved once it tak
   await eventually(() => store.flush());
   const sqlite = new Sqlite(file);
   sqlite.exec("CREATE TRIGGER refuse BEFORE UPDATE ON views BEGIN SELECT RAISE(ABORT, 'disk I/O error'); END");
-  views.fallBehind(view);
+  views.markStale(view);
   await eventually(() => expect(store.flush()).rejects.toThrow('disk I/O error'));
   sqlite.exec('DROP TRIGGER refuse');
   await eventually(() => store.problem === undefined);
@@ -71,7 +71,7 @@ test('that a view fell behind while the disk refused writes is saved once it tak
   await store.close();
 
   const next = await open(directory);
-  expect(next.views.catalog.get(view.id)?.head.behind).toBe(true);
+  expect(next.views.index.get(view.id)?.head.behind).toBe(true);
   await next.store.close();
 });
 
@@ -87,6 +87,6 @@ test('where an earlier copy of the file takes its place, no view goes on from th
   views.extend(view.id, '1', [new WatchEvent('ADDED', object('b', '2'))]);
   await copy(`${file}.later`);
   renameSync(`${file}.earlier`, file);
-  await eventually(() => views.catalog.get(view.id) === undefined);
+  await eventually(() => views.index.get(view.id) === undefined);
   await store.close();
 });

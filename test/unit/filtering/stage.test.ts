@@ -1,16 +1,16 @@
 import { EventEmitter, on } from 'node:events';
 import { afterEach, describe, expect, jest, test } from '@jest/globals';
 import { builtInFilters } from '../../../filters/index.ts';
-import { Table } from '../../../src/cache/store/table.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
 import { defineFilter, type Filter, hidden } from '../../../src/filtering/api.ts';
 import { Filtering, type FilteringOptions } from '../../../src/filtering/filtering.ts';
 import { fingerprintOf } from '../../../src/filtering/fingerprint.ts';
 import { readBody } from '../../../src/kube/body.ts';
 import type { ApiRequest, Handler } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
-import { parseQuestion } from '../../../src/kube/request.ts';
+import { parseRequestInfo } from '../../../src/kube/request.ts';
 import { failure, statusResponse, UnreachableError } from '../../../src/kube/status.ts';
-import { SILENT } from '../../../src/telemetry.ts';
+import { Table } from '../../../src/store/table.ts';
 import { ListBody } from '../../../src/wire/list.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';
 import { bookmark, WatchBody, WatchEvent } from '../../../src/wire/watch.ts';
@@ -282,7 +282,7 @@ test('a rehearsal is filtered, and changes nothing', async () => {
   const lists = jest.fn(async () => list('10', object('x', '5'), object('y', '6')));
   const { handle, send } = start(hiding, lists, { store, selection, link: offline });
   const rehearse = (url: string) =>
-    handle({ ...statusPatch(''), ...parseQuestion('GET', url), agent: 'a', rehearsal: true });
+    handle({ ...statusPatch(''), ...parseRequestInfo('GET', url), agent: 'a', rehearsal: true });
   const before = [filtering.metrics(), filtering.report()];
   store.changed.mockClear();
 

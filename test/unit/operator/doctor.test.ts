@@ -2,11 +2,11 @@ import { chmodSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { uptime } from 'node:os';
 import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
-import { judgeClients } from '../../../src/node/doctor/clients.ts';
-import { checkEviction } from '../../../src/node/doctor/eviction.ts';
-import { checkDisk, checkKey, checkKubelet } from '../../../src/node/doctor/host.ts';
-import { programsOf } from '../../../src/node/doctor/programs.ts';
-import { describeVerdict, judgeReboot } from '../../../src/node/doctor/reboot.ts';
+import { judgeClients } from '../../../src/doctor/clients.ts';
+import { checkEviction } from '../../../src/doctor/eviction.ts';
+import { checkDisk, checkKey, checkKubelet } from '../../../src/doctor/host.ts';
+import { programsOf } from '../../../src/doctor/programs.ts';
+import { describeVerdict, judgeReboot } from '../../../src/doctor/reboot.ts';
 import { tempDir } from '../../support/index.ts';
 
 function pod(name: string, spec: object = {}, metadata: object = {}, phase = 'Running'): any {

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { expect, test } from '@jest/globals';
-import { stopPod } from '../../../src/node/install/hooks.ts';
+import { stopPod } from '../../../src/install/hooks.ts';
 
 /** Stops a pod whose containers all run, and returns what the runtime was asked, and what was said, in order. */
 async function stop(spec: any, steps: string[] = []) {

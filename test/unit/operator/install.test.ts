@@ -5,11 +5,11 @@ import fc from 'fast-check';
 import { load } from 'js-yaml';
 import { readSettingsFile } from '../../../src/cli/settings/file.ts';
 import { settingsTable } from '../../../src/cli/settings/index.ts';
-import { Changes } from '../../../src/node/install/changes.ts';
-import { findKubelet } from '../../../src/node/install/kubelet.ts';
-import { replacedByKubelet } from '../../../src/node/install/pods.ts';
-import { summaryOf, withSettings } from '../../../src/node/install/settings-file.ts';
-import { environmentFile, hubUnit, kubeletDropIn } from '../../../src/node/install/units.ts';
+import { Changes } from '../../../src/install/changes.ts';
+import { findKubelet } from '../../../src/install/kubelet.ts';
+import { replacedByKubelet } from '../../../src/install/pods.ts';
+import { summaryOf, withSettings } from '../../../src/install/settings-file.ts';
+import { environmentFile, hubUnit, kubeletDropIn } from '../../../src/install/units.ts';
 import { projectRoot, run, tempDir } from '../../support/index.ts';
 
 const shipped = (name: string) => readFileSync(join(projectRoot, 'config', name), 'utf8');

@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
+import { parseConnections } from '../../../src/doctor/connections.ts';
+import { Questions } from '../../../src/doctor/questions.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
-import { parseConnections } from '../../../src/node/doctor/connections.ts';
-import { Questions } from '../../../src/node/doctor/questions.ts';
 
 function tokenOf(uid: string) {
   const claims = {

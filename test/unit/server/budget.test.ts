@@ -4,7 +4,7 @@ import { connect } from 'node:net';
 import { PassThrough } from 'node:stream';
 import { gzipSync } from 'node:zlib';
 import { afterEach, describe, expect, test } from '@jest/globals';
-import { Content } from '../../../src/cache/views/content.ts';
+import { WatchCache } from '../../../src/cache/views/watch-cache.ts';
 import { type Handler, header } from '../../../src/kube/handler.ts';
 import { Budget } from '../../../src/server/budget.ts';
 import { COSTS, LIMITS } from '../../../src/server/limits.ts';
@@ -91,7 +91,7 @@ describe('the meter counts', () => {
   });
 
   test("a view's objects against a slow reader, once the view has let them go", async () => {
-    const [meter, content] = [metered(), new Content()];
+    const [meter, content] = [metered(), new WatchCache()];
     for (const key of 'abc') content.put(key, large);
     const chunks = ListBody.of('json', podListHead, [large, large, large], meter, content)[Symbol.asyncIterator]();
     const mebibytes = () => Math.floor(meter.bytes / MIB);

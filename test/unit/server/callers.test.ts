@@ -4,9 +4,9 @@ import { connect, createServer } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
-import { pacer } from '../../../src/server/peer/pace.ts';
-import { isOnHost } from '../../../src/server/peer/processes.ts';
-import { findOwners } from '../../../src/server/peer/sockets.ts';
+import { pacer } from '../../../src/server/peer-credentials/pace.ts';
+import { isOnHost } from '../../../src/server/peer-credentials/processes.ts';
+import { findOwners } from '../../../src/server/peer-credentials/sockets.ts';
 import { Client, eventually, run, tempDir } from '../../support/index.ts';
 import { type Front, startFront } from './front.ts';
 

@@ -4,7 +4,7 @@ import { Duplex } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { connect as connectTls } from 'node:tls';
 import { afterEach, expect, test } from '@jest/globals';
-import { openLocalCa } from '../../../src/node/pki/local-ca.ts';
+import { openLocalCa } from '../../../src/host/pki/local-ca.ts';
 import { serverNameIn } from '../../../src/server/forward/client-hello.ts';
 import { LIMITS } from '../../../src/server/limits.ts';
 import { attempt, Client, eventually, freePort, tempDir } from '../../support/index.ts';

@@ -1,10 +1,10 @@
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
+import { SILENT as log } from '../../../src/base/telemetry.ts';
 import { Forwarding } from '../../../src/forwarding.ts';
+import { openLocalCa } from '../../../src/host/pki/local-ca.ts';
+import { makeServiceCa } from '../../../src/host/pki/service-ca.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
-import { openLocalCa } from '../../../src/node/pki/local-ca.ts';
-import { makeServiceCa } from '../../../src/node/pki/service-ca.ts';
-import { SILENT as log } from '../../../src/telemetry.ts';
 import { eventually, tempDir } from '../../support/index.ts';
 
 test.each([

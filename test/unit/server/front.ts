@@ -1,8 +1,8 @@
 import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
+import { openLocalCa } from '../../../src/host/pki/local-ca.ts';
 import { readBody } from '../../../src/kube/body.ts';
 import type { ApiRequest, Handler } from '../../../src/kube/handler.ts';
-import { openLocalCa } from '../../../src/node/pki/local-ca.ts';
 import { Listeners, type ListenersOptions } from '../../../src/server/listeners.ts';
 import { Client, freePort, tempDir } from '../../support/index.ts';
 

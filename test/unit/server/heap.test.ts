@@ -6,7 +6,7 @@ const script = `
   import { once } from 'node:events';
   import { getHeapSpaceStatistics } from 'node:v8';
   import { Worker } from 'node:worker_threads';
-  import { keepHeapSmall } from ${JSON.stringify(join(projectRoot, 'src/node/heap.ts'))};
+  import { keepHeapSmall } from ${JSON.stringify(join(projectRoot, 'src/base/runtime-tuning.ts'))};
   const young = () => getHeapSpaceStatistics().find((space) => space.space_name === 'new_space').space_size;
   if (process.argv[1] === 'small') keepHeapSmall();
   await once(new Worker('', { eval: true, execArgv: [] }), 'exit');

@@ -1,9 +1,9 @@
 import { readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, expect, test } from '@jest/globals';
-import { certificatesIn } from '../../../src/node/pki/key-pair.ts';
-import { type LocalCa, openLocalCa } from '../../../src/node/pki/local-ca.ts';
-import { makeServiceCa, openServiceCa, readServiceCa } from '../../../src/node/pki/service-ca.ts';
+import { certificatesIn } from '../../../src/host/pki/key-pair.ts';
+import { type LocalCa, openLocalCa } from '../../../src/host/pki/local-ca.ts';
+import { makeServiceCa, openServiceCa, readServiceCa } from '../../../src/host/pki/service-ca.ts';
 import { attempt, run, tempDir } from '../../support/index.ts';
 import { recordingLog } from './front.ts';
 

@@ -1,7 +1,7 @@
 import { constants, deflateRawSync, gzipSync } from 'node:zlib';
 import { describe, expect, test } from '@jest/globals';
 import fc from 'fast-check';
-import { parseQuestion, pathOf } from '../../../src/kube/request.ts';
+import { parseRequestInfo, pathOf } from '../../../src/kube/request.ts';
 import { StatusError } from '../../../src/kube/status.ts';
 import { contentTypeOf } from '../../../src/wire/encoding.ts';
 import { fields } from '../../../src/wire/fields.ts';
@@ -137,12 +137,12 @@ test('a request URL is refused with a 400, or names a target that its own path n
     .map(([root, segments, search]) => `${root}${segments.join('/')}${search && '?'}${search}`);
   return fc.assert(
     fc.asyncProperty(fc.constantFrom('GET', 'PUT', 'DELETE', 'HEAD'), url, async (method, text) => {
-      const question = await outcome(400, () => parseQuestion(method, text));
+      const question = await outcome(400, () => parseRequestInfo(method, text));
       if (question === 'refused' || !question.target) return;
       const { subresource, ...named } = question.target;
       expect(Object.values(named).filter((part) => /^\.\.?$|\//.test(part))).toEqual([]);
       if (subresource || named.resource === 'watch') return;
-      expect(parseQuestion(method, pathOf(question.target)).target).toEqual(question.target);
+      expect(parseRequestInfo(method, pathOf(question.target)).target).toEqual(question.target);
     }),
     runs(2000),
   );

@@ -1,0 +1,71 @@
+import type { SelfSubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
+import type { ApiRequest, Caller, Handler } from '../kube/handler.ts';
+import { callJson } from '../kube/own-request.ts';
+import { type Query, queryOf } from '../kube/query.ts';
+import { splitUrl } from '../kube/request.ts';
+import { StatusError } from '../kube/status.ts';
+
+const REVIEW_URL = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
+const REMEMBERED_MS = 3000;
+export const REVIEW_TIMEOUT_MS = 30_000;
+const MAX_REMEMBERED = 1024;
+
+/** Asks the server, with the reader's own credentials, whether it may make exactly this request. */
+export class Permissions {
+  readonly #handle: Handler;
+  /** By the caller and the question. */
+  readonly #recent = new Map<string, Promise<boolean>>();
+
+  constructor(handle: Handler) {
+    this.#handle = handle;
+  }
+
+  /** False for any doubt: the request then goes to the server, which has the last word. */
+  allow({ caller, verb }: ApiRequest, scope: Query): Promise<boolean> | boolean {
+    const resourceAttributes = attributesOf(verb, scope);
+    const key = JSON.stringify(caller) + JSON.stringify(resourceAttributes);
+    const known = this.#recent.get(key);
+    if (known || this.#recent.size >= MAX_REMEMBERED) return known ?? false;
+    const allowed = this.#review(caller, { resourceAttributes }).catch(() => false);
+    const expire = (): unknown => this.#recent.get(key) === allowed && this.#recent.delete(key);
+    this.#recent.set(key, allowed);
+    void allowed.then((yes) => (yes ? setTimeout(expire, REMEMBERED_MS).unref() : expire()));
+    return allowed;
+  }
+
+  /** The server has refused this caller something, so what it allowed a moment ago is asked again. */
+  forget(caller: Caller): void {
+    const prefix = JSON.stringify(caller);
+    for (const key of this.#recent.keys()) if (key.startsWith(prefix)) this.#recent.delete(key);
+  }
+
+  /** The server has failed this read. True if it allows the read, or fails at the hub's own plain question too. */
+  async survivesFailure(request: ApiRequest): Promise<boolean> {
+    const { caller, verb, target, url } = request;
+    if (caller.kind === 'node') return true;
+    const spec = target
+      ? { resourceAttributes: { ...attributesOf(verb, queryOf(request)), subresource: target.subresource } }
+      : { nonResourceAttributes: { verb, path: splitUrl(url)[0] } };
+    return this.#review(caller, spec).catch((error) => error instanceof StatusError && error.status.code >= 500);
+  }
+
+  async #review(caller: Caller, spec: object): Promise<boolean> {
+    const json = { apiVersion: 'authorization.k8s.io/v1', kind: 'SelfSubjectAccessReview', spec };
+    const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
+    const { status } = await callJson<SelfSubjectAccessReview>(this.#handle, 'POST', REVIEW_URL, {
+      caller,
+      json,
+      signal,
+    });
+    return status?.allowed === true;
+  }
+}
+
+export function attributesOf(verb: string, { labelSelector, fieldSelector, ...place }: Query): object {
+  return {
+    verb,
+    ...place,
+    labelSelector: labelSelector ? { rawSelector: labelSelector } : undefined,
+    fieldSelector: fieldSelector ? { rawSelector: fieldSelector } : undefined,
+  };
+}

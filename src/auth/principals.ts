@@ -1,0 +1,244 @@
+import { hash } from 'node:crypto';
+import type { SelfSubjectReview } from 'kubernetes-types/authentication/v1.d.ts';
+import { type ApiRequest, type ApiResponse, type Handler, type Headers, header, type Stage } from '../kube/handler.ts';
+import { callJson } from '../kube/own-request.ts';
+import { UnreachableError } from '../kube/status.ts';
+import { NodePods } from '../pods/node-pods.ts';
+import type { Store, Table } from '../store/store.ts';
+import { claimsOf, NODE, type Principal, principalOf, withUid } from './principal.ts';
+
+export type { Principal };
+
+/** Stored under the hash of an `Authorization` header. */
+interface Token {
+  readonly identity: Principal;
+  /** By the server's clock, like `expires`. */
+  readonly learnt: number;
+  readonly expires?: number;
+  /** kubelet got it through this hub. */
+  readonly issued?: boolean;
+  /** The server answered 401. Only the fact that it was issued here remains. */
+  readonly withdrawn?: 'expired' | 'refused';
+}
+
+const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
+const REVIEW = { apiVersion: 'authentication.k8s.io/v1', kind: 'SelfSubjectReview' };
+const REVIEW_TIMEOUT_MS = 15_000;
+const MAX_REVIEWS = 128;
+/** For tokens that belong to no pod on this node. */
+const MAX_STRANGERS = 1024;
+/** For one pod, or for one user's tokens that are bound to no pod. */
+const MAX_TOKENS_PER_HOLDER = 8;
+/** A refusal is not for ever: the authenticator may only have been down. */
+const REFUSAL_MS = 10_000;
+const MAX_REFUSALS = 1024;
+
+/** Knows who a token stands for, on the server's word alone. */
+export class Principals {
+  readonly pods = new NodePods();
+  readonly clock = new ServerClock();
+  readonly #tokens: Table<Token>;
+  readonly #lastUse = new WeakMap<Token, number>();
+  readonly #reviews = new Map<string, Promise<void>>();
+  readonly #refusedUntil = new Map<string, number>();
+  #next: Handler | undefined;
+
+  constructor(store: Store) {
+    this.#tokens = store.table('tokens');
+    const restored = (): void => {
+      for (const { learnt } of this.#tokens.values()) this.clock.passed(learnt);
+      // These were refused while the store was still closed.
+      for (const key of [...this.#refusedUntil.keys()]) this.#withdraw(key);
+      this.pods.sweep();
+    };
+    restored();
+    this.#tokens.onRestore(restored);
+    this.pods.onGone(() => {
+      for (const [key, { identity }] of this.#tokens.entries()) {
+        if (identity.pod !== undefined && !this.pods.has(identity.pod)) this.#tokens.delete(key);
+      }
+    });
+  }
+
+  /** Goes below whatever answers offline. Reviews go to its next handler. */
+  readonly stage: Stage = (next) => {
+    this.#next = async (request): Promise<ApiResponse> => {
+      const response = await next(request);
+      this.clock.set(response.headers);
+      return response;
+    };
+    return (request) => {
+      const { caller, target } = request;
+      // Behind `proxy` it is another server that answers.
+      if (caller.kind !== 'token' || target?.subresource === 'proxy') return next(request);
+      return next(request).then((response) => {
+        if (response.status === 401) {
+          this.clock.set(response.headers);
+          this.#withdraw(keyOf(caller.authorization));
+        }
+        return response;
+      });
+    };
+  };
+
+  /** Sends nothing. Undefined for anonymous and impersonating requests, and for tokens unknown or expired. */
+  known({ caller, impersonating }: ApiRequest): Principal | undefined {
+    if (impersonating || caller.kind === 'anonymous') return undefined;
+    if (caller.kind === 'node') return NODE;
+    const token = this.#tokenOf(caller.authorization);
+    if (token === undefined || token.withdrawn) return undefined;
+    // Offline, kubelet can give a pod nothing better than its last token.
+    if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
+    this.#lastUse.set(token, this.clock.now());
+    return token.identity;
+  }
+
+  /** Asks the server about a token that is not known. Never rejects. */
+  async identify(request: ApiRequest): Promise<Principal | undefined> {
+    const principal = this.known(request);
+    if (principal || request.impersonating || request.rehearsal || request.caller.kind !== 'token') return principal;
+    const key = keyOf(request.caller.authorization);
+    if (performance.now() < (this.#refusedUntil.get(key) ?? 0)) return undefined;
+    if (!this.#reviews.has(key) && this.#reviews.size < MAX_REVIEWS) {
+      const review = this.#review(key, request.caller.authorization).finally(() => this.#reviews.delete(key));
+      this.#reviews.set(key, review);
+    }
+    await this.#reviews.get(key);
+    return this.known(request);
+  }
+
+  /** The server has just issued this token to kubelet, with an audience that the server itself accepts. */
+  issued(authorization: string, principal: Principal): Principal {
+    return this.#learn(authorization, principal, true);
+  }
+
+  /** Completes the record of a token that was stored without its UID, so that its successors get its views. */
+  recall(authorization: string): void {
+    this.#tokenOf(authorization);
+  }
+
+  /** The link was back long enough for a pod's expired token to be refused, but not for kubelet to renew it. */
+  reissued(authorization: string): void {
+    const key = keyOf(authorization);
+    const token = this.#tokens.get(key);
+    if (token?.withdrawn === 'expired') this.#tokens.set(key, { ...token, withdrawn: undefined });
+  }
+
+  /** The owners that a pod still on the node has a token for. */
+  podOwners(): Set<string> {
+    const local = [...this.#tokens.values()].filter((token) => this.#isLocal(token));
+    return new Set(local.map((token) => token.identity.owner));
+  }
+
+  async #review(key: string, authorization: string): Promise<void> {
+    try {
+      const { status } = await callJson<SelfSubjectReview>(this.#next as Handler, 'POST', REVIEW_URL, {
+        caller: { kind: 'token', authorization },
+        json: REVIEW,
+        signal: AbortSignal.timeout(REVIEW_TIMEOUT_MS),
+      });
+      const principal = principalOf(status?.userInfo ?? {});
+      if (principal) this.#learn(authorization, principal, this.#tokens.get(key)?.issued);
+    } catch (error) {
+      if (error instanceof UnreachableError) return;
+    }
+    if (this.#refusedUntil.size >= MAX_REFUSALS) this.#refusedUntil.clear();
+    this.#refusedUntil.set(key, performance.now() + REFUSAL_MS);
+  }
+
+  /** Version 0.1.0 kept no UIDs. Its owner goes to the first account that shows a token for it, and to no other. */
+  #tokenOf(authorization: string): Token | undefined {
+    const key = keyOf(authorization);
+    const token = this.#tokens.get(key);
+    if (token === undefined || token.identity.uid !== undefined) return token;
+    const { uid } = claimsOf(authorization);
+    const { owner } = token.identity;
+    const taken = [...this.#tokens.values()].some(
+      ({ identity }) => identity.owner === owner && identity.uid !== undefined,
+    );
+    const principal = this.#asKnown({ ...token.identity, uid, owner: taken ? withUid(owner, uid) : owner });
+    return this.#tokens.set(key, { ...token, identity: principal }).get(key);
+  }
+
+  /** Under the owner that the same user's other tokens have, which may be one that lacks the UID. */
+  #asKnown(principal: Principal): Principal {
+    const { owner, uid = '' } = principal;
+    const same = [...this.#tokens.values()].find(
+      ({ identity: other }) =>
+        other.uid === uid && (withUid(other.owner, uid) === owner || other.owner === withUid(owner, uid)),
+    );
+    return same ? { ...principal, owner: same.identity.owner } : principal;
+  }
+
+  #learn(authorization: string, given: Principal, issued: boolean | undefined): Principal {
+    const principal = this.#asKnown(given);
+    const token: Token = {
+      identity: principal,
+      learnt: this.clock.now(),
+      expires: claimsOf(authorization).expires,
+      issued,
+    };
+    const key = keyOf(authorization);
+    const others = [...this.#tokens.entries()].filter(([other]) => other !== key);
+    const siblings = others.filter(([, other]) => haveOneHolder(other, token));
+    const strangers = others.filter(([, other]) => !this.#isLocal(other));
+    if (siblings.length >= MAX_TOKENS_PER_HOLDER) this.#evictFrom(siblings);
+    else if (strangers.length >= MAX_STRANGERS) this.#evictFrom(strangers);
+    this.#tokens.set(key, token);
+    return principal;
+  }
+
+  #evictFrom(candidates: [string, Token][]): void {
+    const usedAt = ([, token]: [string, Token]): number => this.#lastUse.get(token) ?? token.learnt;
+    const [key] = candidates.reduce((a, b) => (usedAt(b) < usedAt(a) ? b : a));
+    this.#tokens.delete(key);
+  }
+
+  #withdraw(key: string): void {
+    const token = this.#tokens.get(key);
+    if (token === undefined || token.withdrawn) return;
+    this.#refusedUntil.delete(key);
+    const withdrawn = this.#hasExpired(token) ? 'expired' : 'refused';
+    if (token.issued) this.#tokens.set(key, { ...token, withdrawn });
+    else this.#tokens.delete(key);
+  }
+
+  #hasExpired({ expires }: Token): boolean {
+    return expires !== undefined && this.clock.now() >= expires;
+  }
+
+  #isLocal({ identity, issued }: Token): boolean {
+    // Without a list of the pods, only kubelet's word places one here.
+    return identity.pod !== undefined && this.pods.has(identity.pod) && (issued === true || this.pods.listed);
+  }
+}
+
+function keyOf(authorization: string): string {
+  return hash('sha256', authorization, 'base64url');
+}
+
+function haveOneHolder(a: Token, b: Token): boolean {
+  return a.issued === b.issued && a.identity.pod === b.identity.pod && a.identity.owner === b.identity.owner;
+}
+
+/** The API server's time, which is what tokens expire by. A node's own clock may jump by decades. */
+export class ServerClock {
+  #notBefore = 0;
+  #offset: number | undefined;
+
+  /** This time is known to have passed before the process started. */
+  passed(time: number): void {
+    this.#notBefore = Math.max(this.#notBefore, time);
+  }
+
+  /** Takes the time from an answer of the server. */
+  set(headers: Headers): void {
+    const date = Date.parse(header(headers, 'date'));
+    if (!Number.isNaN(date)) this.#offset = date - performance.now();
+  }
+
+  now(): number {
+    if (this.#offset !== undefined) return this.#offset + performance.now();
+    return Math.max(Date.now(), this.#notBefore + performance.now());
+  }
+}

@@ -1,0 +1,45 @@
+/** Anything that tells listeners when it changes. */
+export interface Changing {
+  onChange(listener: () => void): () => void;
+}
+
+/** A set of listeners. */
+export class Notifier<Args extends unknown[] = []> {
+  readonly #listeners = new Set<(...args: Args) => void>();
+
+  get size(): number {
+    return this.#listeners.size;
+  }
+
+  /** Returns the function that stops the calls. */
+  onChange(listener: (...args: Args) => void): () => void {
+    this.#listeners.add(listener);
+    return (): void => void this.#listeners.delete(listener);
+  }
+
+  /** A listener that is added meanwhile is not called. */
+  notify(...args: Args): void {
+    for (const listener of [...this.#listeners]) if (this.#listeners.has(listener)) listener(...args);
+  }
+}
+
+/** Resolves to whether the condition held before the time was up or the signal aborted. */
+export function until(
+  condition: () => boolean,
+  source: Changing,
+  milliseconds: number,
+  signal: AbortSignal,
+): Promise<boolean> {
+  if (condition() || signal.aborted) return Promise.resolve(condition());
+  return new Promise((resolve) => {
+    const finish = (): void => {
+      clearTimeout(timer);
+      stop();
+      signal.removeEventListener('abort', finish);
+      resolve(condition());
+    };
+    const timer = setTimeout(finish, milliseconds);
+    const stop = source.onChange(() => condition() && finish());
+    signal.addEventListener('abort', finish);
+  });
+}

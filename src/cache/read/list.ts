@@ -1,0 +1,133 @@
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import { type Query, storageKey } from '../../kube/query.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
+import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import { ListBody } from '../../wire/list.ts';
+import { matcher } from '../../wire/matching.ts';
+import { METADATA_ONLY, type RawObject, type TypeMeta } from '../../wire/raw-object.ts';
+import type { ViewHead } from '../views/view.ts';
+import type { Form } from '../views/view-key.ts';
+import type { WatchCache } from '../views/watch-cache.ts';
+import { continueToken, type VersionMatch } from './version-match.ts';
+
+/** A view's objects, and the resourceVersion up to which they are complete. */
+export interface ViewContent {
+  readonly content: WatchCache;
+  readonly version: string;
+}
+
+export function reaches(version: string, versionMatch: VersionMatch): boolean {
+  return !('version' in versionMatch) || compareVersions(version, versionMatch.version) >= 0;
+}
+
+/** One page, or all. Undefined where the view does not know the moment that is asked for. */
+export function listFrom(
+  state: ViewContent,
+  selection: Selection,
+  versionMatch: VersionMatch,
+  request: ApiRequest,
+): ApiResponse | undefined {
+  const { limit } = request.options;
+  const { content } = state;
+  const past = versionMatch.at === 'exactly' ? versionMatch : undefined;
+  const before = past ? content.firstAfter(past.version) : content.nextChange;
+  if (before === undefined || !reaches(state.version, versionMatch)) return undefined;
+
+  const { scope, encoding } = selection;
+  const version = past?.version ?? state.version;
+  const prefix = storageKey({ namespace: namespaceOf(scope), name: '' });
+  const tokenBase = storageKey({ namespace: scope.namespace, name: '' });
+  const start = past?.start ?? '';
+  const entries = content.entries(before);
+  // The server's watch cache answers resourceVersion=0, and knows no pages.
+  const most = limit > 0 && versionMatch.at !== 'any' && version !== '' ? limit : Number.POSITIVE_INFINITY;
+  const end = firstFrom(entries, `${prefix}\uffff`);
+  const items: RawObject[] = [];
+  let lastKey = '';
+  let at = firstFrom(entries, (start.includes('/') ? tokenBase : prefix) + start);
+  for (; at < end; at++) {
+    const [key, object] = entries[at] as [string, RawObject];
+    if (!selection.includes(key, object)) continue;
+    if (items.length === most) break;
+    items.push(object);
+    lastKey = key;
+  }
+  const counted = at < end && scope.labelSelector === '' && scope.fieldSelector === '';
+  const head = {
+    type: selection.listType,
+    resourceVersion: version,
+    continue: at < end ? continueToken(version, lastKey.slice(tokenBase.length)) : '',
+    remainingItemCount: counted ? end - at : undefined,
+  };
+  return {
+    status: 200,
+    headers: { 'content-type': contentTypeOf(encoding) },
+    body: ListBody.of(encoding, head, shaped(items, selection), request.meter, content),
+  };
+}
+
+/** One at a time, since a new shape is a copy. */
+function* shaped(items: RawObject[], { shape }: Selection): Generator<RawObject> {
+  for (const item of items) yield shape(item);
+}
+
+/** The index of the first entry whose key is not below this one. */
+function firstFrom(entries: readonly [string, RawObject][], key: string): number {
+  let [low, high] = [0, entries.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if ((entries[middle] as [string, RawObject])[0] < key) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+/**
+ * The server narrows its range of keys to a namespace that a field selector names, but for the first page only. That
+ * page's token lacks the namespace, and the server misreads it. The hub reads both forms, and gives the one that works.
+ */
+function namespaceOf({ namespace, fieldSelector }: Query): string {
+  return namespace || (/(?:^|,)metadata\.namespace==?([a-z0-9-]+)(?:,|$)/.exec(fieldSelector)?.[1] ?? '');
+}
+
+/** How a view's objects become the answer to a question that is the same or narrower. */
+export interface Selection {
+  readonly scope: Query;
+  readonly encoding: Encoding;
+  readonly type: TypeMeta;
+  readonly listType: TypeMeta;
+  includes(key: string, object: RawObject): boolean;
+  shape(object: RawObject): RawObject;
+}
+
+const METADATA_FIELDS = /^(metadata\.[^,]*,?)*$/;
+
+/** Undefined where the hub cannot evaluate what the question adds. The view's scope must cover the question's. */
+export function select(head: ViewHead, query: Query, form: Form): Selection | undefined {
+  const { subject, type } = head;
+  const reshaped = form !== subject.form;
+  if (!type || !subject.encoding || (reshaped && (form !== 'metadata' || subject.form !== 'objects'))) return undefined;
+  // What the server has applied already needs no evaluating, so it may be anything.
+  const labelSelector = query.labelSelector === subject.scope.labelSelector ? '' : query.labelSelector;
+  const fieldSelector = query.fieldSelector === subject.scope.fieldSelector ? '' : query.fieldSelector;
+  if (subject.form === 'metadata' && !METADATA_FIELDS.test(fieldSelector)) return undefined;
+  const matches =
+    labelSelector || fieldSelector ? matcher(query, { labelSelector, fieldSelector }) : (): boolean => true;
+  if (!matches) return undefined;
+  const prefix = storageKey({ namespace: query.namespace, name: '' });
+  const shapedType = reshaped ? METADATA_ONLY : type;
+  return {
+    scope: query,
+    encoding: subject.encoding,
+    type: shapedType,
+    listType: { apiVersion: shapedType.apiVersion, kind: (!reshaped && head.listKind) || `${shapedType.kind}List` },
+    includes: (key, object) =>
+      key.startsWith(prefix) && (query.name === '' || object.meta.name === query.name) && matches(object),
+    shape: (object) => (reshaped ? object.metadataOnly() : object),
+  };
+}
+
+/** The objects that a list would have. */
+export function selected(content: WatchCache, selection: Selection | undefined): RawObject[] {
+  return content.entries().flatMap(([key, object]) => (selection?.includes(key, object) ? object : []));
+}

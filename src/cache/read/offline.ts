@@ -1,0 +1,226 @@
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import { covers, type Query, queryOf, storageKey } from '../../kube/query.ts';
+import { qualifiedName } from '../../kube/request.ts';
+import { failure, statusResponse } from '../../kube/status.ts';
+import { contentTypeOf, type MediaRange } from '../../wire/encoding.ts';
+import { matcher } from '../../wire/matching.ts';
+import type { RawObject } from '../../wire/raw-object.ts';
+import { watchResponse } from '../../wire/watch.ts';
+import type { Observation } from '../observe/observation.ts';
+import type { Observations } from '../observe/observations.ts';
+import type { RoutedResponse, View } from '../views/view.ts';
+import {
+  acceptedBy,
+  documentKey,
+  type Form,
+  formOf,
+  isHubsOwn,
+  isKubelet,
+  isVital,
+  type Reader,
+} from '../views/view-key.ts';
+import type { Views } from '../views/views.ts';
+import type { WatchCache } from '../views/watch-cache.ts';
+import { Cursor, expired } from './cursor.ts';
+import { readDocument } from './document.ts';
+import { listFrom, reaches, select, selected } from './list.ts';
+import { offlineWatch, type Uplink } from './offline-watch.ts';
+import { isBootList, overlaid, overlayOf } from './overlay.ts';
+import { type VersionMatch, versionMatchOf } from './version-match.ts';
+
+/** The server refuses some other names outright, and quotes the rest in its own way. */
+const PLAIN_NAME = /^[\w.:@+=, -]*$/;
+
+/** A view that may answer. `holder` has the objects: the view itself, or the shared view that it reads. */
+interface Candidate {
+  readonly view: View;
+  readonly holder: View;
+  readonly range: MediaRange;
+  readonly form: Form;
+}
+
+interface Asked {
+  readonly request: ApiRequest;
+  readonly scope: Query;
+  readonly versionMatch: VersionMatch;
+  readonly owner: string;
+  readonly agent: string;
+}
+
+/** What a view makes of a question: the answer, that an older view may know, or that none may be trusted. */
+type Verdict = ApiResponse | 'unknown' | 'unsafe';
+
+export interface OfflineParts {
+  readonly views: Views;
+  readonly observations: Observations;
+  readonly uplink: Uplink;
+  isSafe(view: View, content: WatchCache): Promise<boolean> | boolean;
+}
+
+/** Answers reads from views, where the answer is certain. */
+export class Offline {
+  readonly #parts: OfflineParts;
+
+  constructor(parts: OfflineParts) {
+    this.#parts = parts;
+  }
+
+  /** From the principal's views under any agent that `isCached` admits. */
+  async answer(
+    request: ApiRequest,
+    { owner }: Pick<Reader, 'owner'>,
+    isCached: (agent: string) => boolean = () => true,
+  ): Promise<RoutedResponse | undefined> {
+    const { views, isSafe } = this.#parts;
+    const versionMatch = versionMatchOf(request);
+    if (!versionMatch) return undefined;
+    const asked = { request, versionMatch, scope: queryOf(request), owner, agent: request.agent };
+    /** Newer views that lack the object of a get. */
+    const lacking: Query[] = [];
+    for (const candidate of this.#candidates(asked, isCached)) {
+      const { view, holder } = candidate;
+      const covered = covers(view.head.subject.scope, asked.scope);
+      if (!covered && (request.verb !== 'get' || view.head.behind)) continue;
+      const content = view.head.behind ? undefined : (await views.content(holder)) && holder.content;
+      if (!content) return undefined;
+      const newer = this.#contradicting(asked, candidate, content);
+      if (newer.length > 0 && !asksForBootList(asked, holder)) continue;
+      let verdict: Verdict;
+      if (holder.head.reply) verdict = { ...holder.head.reply, body: (content.get('') as RawObject).bytes };
+      else if (request.verb === 'get') verdict = this.#get(asked, candidate, content, lacking);
+      else {
+        const overlay = newer.length > 0 && (await overlayOf(views, holder.head.subject, newer));
+        if (!(await isSafe(holder, content)) || holder.content !== content) return undefined;
+        verdict = this.#collection(asked, candidate, overlay ? overlaid(content, overlay) : content);
+      }
+      if (verdict === 'unsafe') return undefined;
+      if (verdict === 'unknown') continue;
+      if (!request.rehearsal) for (const used of [view, holder]) views.use(used);
+      const age = String(Math.max(0, Math.floor((Date.now() - holder.head.confirmedAt) / 1000)));
+      const headers = { ...verdict.headers, 'cache-status': 'outpost; hit', age };
+      return { response: { ...verdict, headers }, view: holder };
+    }
+    return undefined;
+  }
+
+  /** The most recently confirmed first. Among those of one state, the Accept header decides. */
+  #candidates(asked: Asked, isCached: (agent: string) => boolean): Candidate[] {
+    const { views } = this.#parts;
+    const { request, scope } = asked;
+    const ranges = acceptedBy(request);
+    const near = views.index.near(asked, scope).filter(({ head }) => isCached(head.subject.agent));
+    const all: Candidate[] = [];
+    for (const range of ranges) {
+      const form = formOf(request, range);
+      for (const view of form === 'document' ? [] : near) {
+        const { subject } = view.head;
+        const holder = views.holderOf(view);
+        const fits = subject.encoding === range.encoding && (subject.form === form || subject.form === 'objects');
+        const sameGet = request.verb === 'get' && subject.scope.namespace === scope.namespace;
+        if (holder && fits && (subject.verb === 'list' || sameGet)) all.push({ view, holder, range, form });
+      }
+    }
+    const candidates = ownFirst(asked, all).sort(byRecency);
+    const [range] = ranges;
+    const wantsDocument =
+      range && request.verb !== 'watch' && (candidates.length === 0 || formOf(request, range) === 'document');
+    const wanted = wantsDocument && documentKey(request);
+    const documents = near.filter(({ head }) => head.subject.request === wanted);
+    if (!range || documents.length === 0) return candidates;
+    // A Table that was read is a better answer than the plain objects that kubectl also accepts.
+    return documents.map((view): Candidate => ({ view, holder: view, range, form: 'document' })).sort(byRecency);
+  }
+
+  /** What the principal has seen that this view's answer would go back on. */
+  #contradicting(asked: Asked, { holder, form }: Candidate, content: WatchCache): Observation[] {
+    const { request, scope, versionMatch, owner } = asked;
+    const { head } = holder;
+    const past = versionMatch.at === 'exactly' || versionMatch.at === 'after';
+    if (past || isHubsOwn(asked) || head.reply?.status === 403) return [];
+    return this.#parts.observations.contradicting(owner, head, scope, () => {
+      if (head.reply?.status === 200) {
+        return readDocument({ ...head.reply, body: (content.get('') as RawObject).bytes }).objects;
+      }
+      if (head.reply) return [];
+      if (request.verb === 'get') return [content.get(storageKey(scope)) ?? []].flat();
+      return selected(content, select(head, scope, form));
+    });
+  }
+
+  #get(
+    { scope, versionMatch }: Asked,
+    { view, holder, form }: Candidate,
+    content: WatchCache,
+    lacking: Query[],
+  ): Verdict {
+    const granted = view.head.subject.scope;
+    const selection = select(holder.head, granted, form);
+    const key = storageKey(scope);
+    const found = content.get(key);
+    if (!selection || !reaches(holder.head.resourceVersion, versionMatch)) return 'unknown';
+    if (found && selection.includes(key, found)) {
+      // It has been deleted or changed since this view was confirmed.
+      if (lacking.some((newer) => matcher(scope, newer)?.(found) !== false)) return 'unsafe';
+      const headers = { 'content-type': contentTypeOf(selection.encoding) };
+      return { status: 200, headers, body: selection.shape(found).standalone() };
+    }
+    const fits = PLAIN_NAME.test(scope.name) && fitsNamespacing(scope, content, true);
+    if (view.head.subject.verb === 'list' && covers(granted, scope) && fits) {
+      const details = { name: scope.name, group: scope.group || undefined, kind: scope.resource };
+      return statusResponse(failure(404, 'NotFound', `${qualifiedName(scope)} "${scope.name}" not found`, details));
+    }
+    if (view.head.subject.verb === 'list' && matcher(scope, granted)) lacking.push(granted);
+    return 'unknown';
+  }
+
+  #collection(
+    { request, scope, versionMatch, owner, agent }: Asked,
+    { view, holder, form, range }: Candidate,
+    content: WatchCache,
+  ): Verdict {
+    const { head } = holder;
+    const state = { content, version: head.resourceVersion };
+    const selection = select(head, scope, form);
+    if (!selection || !fitsNamespacing(scope, content, false)) return 'unknown';
+    if (!reaches(state.version, versionMatch)) {
+      // A position in another question's history, such as a bookmark, says nothing about this view.
+      const same =
+        view === holder && covers(scope, head.subject.scope) && (agent === head.subject.agent || !isVital({ owner }));
+      if (same && !head.drifting && !request.rehearsal) this.#parts.views.markStale(view);
+      if (versionMatch.at !== 'after') return 'unsafe';
+    }
+    if (request.verb === 'list') return listFrom(state, selection, versionMatch, request) ?? 'unknown';
+    if (state.version === '') return 'unknown';
+    const cursor = Cursor.open(state, selection, versionMatch, request);
+    const { encoding } = selection;
+    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, this.#parts.uplink));
+    return watchResponse(encoding, [expired(encoding, request.options.resourceVersion, content.historyFrom)]);
+  }
+}
+
+/**
+ * kubelet and the hub go by their own views where they have any, so that no other program on the node can spoil a
+ * boot. Only kubelet's own list of pods is checked against the pods on disk.
+ */
+function ownFirst(asked: Asked, candidates: Candidate[]): Candidate[] {
+  if (!isKubelet(asked) && !isHubsOwn(asked)) return candidates;
+  const own = candidates.filter(({ view }) => view.head.subject.agent === asked.agent);
+  return own.length > 0 || asked.scope.resource === 'pods' ? own : candidates;
+}
+
+function asksForBootList(asked: Asked, { head: { subject } }: View): boolean {
+  return asked.request.verb !== 'get' && isKubelet(asked) && isBootList(subject) && covers(asked.scope, subject.scope);
+}
+
+function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Candidate): number {
+  // A caller may be allowed to list what it may not get.
+  const refusals = Number(b.head.reply?.status === 403) - Number(a.head.reply?.status === 403);
+  const same = x.head.resourceVersion === y.head.resourceVersion && x.head.resourceVersion !== '';
+  return refusals || (same ? 0 : y.head.sequence - x.head.sequence);
+}
+
+/** The server knows no namespace for a Node, and no Pod by name without one. */
+function fitsNamespacing({ namespace }: Query, content: WatchCache, byName: boolean): boolean {
+  const namespaced = content.entries()[0]?.[0].includes('/');
+  return namespaced === undefined || (namespace === '' ? !byName || !namespaced : namespaced);
+}

@@ -1,0 +1,252 @@
+import { NODE } from '../../auth/principal.ts';
+import { until } from '../../base/notifier.ts';
+import type { Log } from '../../base/telemetry.ts';
+import { reflect } from '../../client/reflector.ts';
+import { latestVersion } from '../../client/relist.ts';
+import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
+import { ownRequest } from '../../kube/own-request.ts';
+import { pathOf, qualifiedName, type Resource } from '../../kube/request.ts';
+import { compareVersions } from '../../kube/resource-version.ts';
+import { StatusError, UnreachableError } from '../../kube/status.ts';
+import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import type { WatchEvent } from '../../wire/watch.ts';
+import type { View } from '../views/view.ts';
+import { idOf, SHARED_AGENT } from '../views/view-key.ts';
+import type { Views } from '../views/views.ts';
+
+/** How long readers wait for the disk before they go to the server. */
+const DISK_PATIENCE_MS = 2000;
+const LIST_PATIENCE_MS = 30 * 60_000;
+/** With the link up, a watch that has not opened after two of these is not going to. */
+const WATCH_PATIENCE_MS = 5000;
+/** The server sends a bookmark two seconds before a watch ends. */
+const BOOKMARK_TIMEOUT_SECONDS = 3;
+/** How long the resumed watch gets to bring what the view has missed, before a second one is opened. */
+const RESUME_PATIENCE_MS = 300;
+const RETRY_PROOF_MS = 10 * 60_000;
+
+export interface SharingContext {
+  readonly views: Views;
+  readonly link: Link;
+  readonly log: Log;
+  /** Through the recorder, which is what fills the view. */
+  readonly recorded: Handler;
+  readonly direct: Handler;
+}
+
+/** The one list and watch of a resource in one encoding, as the node. */
+export class SharedView {
+  readonly id: string;
+  readonly resource: Resource;
+  readonly encoding: Encoding;
+  readers = 0;
+  idleSeconds = 0;
+  /** Why readers pass through instead, while they do. */
+  problem: string | undefined;
+  /** The node may not read the resource, or the server has none: asking again soon is pointless. */
+  refused = false;
+
+  readonly #context: SharingContext;
+  readonly #stopped = new AbortController();
+  readonly #listeners = new Set<() => void>();
+  #phase: 'loading' | 'syncing' | 'live' = 'loading';
+  #provableFrom = 0;
+  /** Whether it has caught up with the server since it was read from disk, or since the link last dropped. */
+  #current: Promise<boolean> | undefined;
+
+  constructor(context: SharingContext, { group, version, resource }: Resource, encoding: Encoding) {
+    const query = { group, version, resource, namespace: '', name: '', labelSelector: '', fieldSelector: '' };
+    this.id = idOf({ ...NODE, agent: SHARED_AGENT, verb: 'list', scope: query, form: 'objects', encoding });
+    this.resource = query;
+    this.encoding = encoding;
+    this.#context = context;
+    context.views.memory.pinned.add(this.id);
+    const unlisten = context.link.onChange(() => (this.#current = undefined));
+    this.#stopped.signal.addEventListener('abort', unlisten);
+    void this.#run();
+  }
+
+  /** The view, while it follows the server and its objects are in memory. */
+  get live(): View | undefined {
+    const view = this.#phase === 'live' && !this.problem ? this.#context.views.index.get(this.id) : undefined;
+    return view?.content && view;
+  }
+
+  /** Waits for the first list, or for the watch that resumes from the disk. */
+  async settled(signal: AbortSignal): Promise<void> {
+    const { link } = this.#context;
+    if (!(await until(() => this.#phase !== 'loading', this, DISK_PATIENCE_MS, signal))) return;
+    await until(
+      () => this.#phase === 'live' || this.problem !== undefined || !link.online,
+      this,
+      LIST_PATIENCE_MS,
+      signal,
+    );
+  }
+
+  /** Resolves to whether the view is shown to hold every write up to this moment. */
+  async catchUp(signal: AbortSignal): Promise<boolean> {
+    if (performance.now() < this.#provableFrom) return false;
+    const known = this.#context.views.index.get(this.id)?.head.resourceVersion ?? '';
+    const latest = await this.#latest(signal);
+    // A view that is ahead of the server is from before a restore of etcd.
+    if (latest === '' || compareVersions(known, latest) > 0) return false;
+    await this.settled(signal);
+    return this.#reach(latest, signal);
+  }
+
+  /** Whether it is as recent as the server's own cache, which is what answers `resourceVersion=0`. */
+  isCurrent(): Promise<boolean> | boolean {
+    if (!this.live) return false;
+    if (this.#current) return this.#current;
+    const proof = this.#proveCurrent(
+      AbortSignal.any([this.#stopped.signal, AbortSignal.timeout(WATCH_PATIENCE_MS)]),
+    ).catch(() => false);
+    this.#current = proof;
+    // A watch that the link's loss has cut short ends as cleanly as one with nothing to tell.
+    return proof.then((proven) => {
+      const holds = this.#current === proof;
+      if (holds && !proven) this.#current = undefined;
+      return holds && proven;
+    });
+  }
+
+  /** Whether a reader's version is from before a restore of etcd. Usually the view just lags behind its list. */
+  async isForeign(version: string, signal: AbortSignal): Promise<boolean> {
+    if (compareVersions(version, this.live?.head.resourceVersion ?? '') <= 0) return false;
+    const latest = await this.#latest(signal);
+    return latest !== '' && compareVersions(version, latest) > 0;
+  }
+
+  onChange(listener: () => void): () => void {
+    const stopLink = this.#context.link.onChange(listener);
+    this.#listeners.add(listener);
+    return (): void => {
+      stopLink();
+      this.#listeners.delete(listener);
+    };
+  }
+
+  stop(): void {
+    const { views } = this.#context;
+    const view = views.index.get(this.id);
+    this.#stopped.abort();
+    views.memory.pinned.delete(this.id);
+    if (view) views.memory.release(view);
+    this.#enter('syncing', this.problem ?? 'it has stopped');
+  }
+
+  async #run(): Promise<void> {
+    const { views, log } = this.#context;
+    const saved = views.saving ? views.index.get(this.id) : undefined;
+    const resumeFrom = saved && (await views.content(saved)) && saved.head.resourceVersion;
+    const { signal } = this.#stopped;
+    if (signal.aborted) return;
+    this.#enter('syncing');
+    const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal };
+    await reflect((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
+      listing: () => this.#enter('syncing', this.problem),
+      items: () => {},
+      listed: (): void => {
+        this.#current = Promise.resolve(true);
+        this.#enter('live');
+      },
+      events: () => {},
+      failed: (error): void => {
+        this.refused = [403, 404, 406].includes((error as UnreachableError).status?.code);
+        if (this.refused) this.#stopped.abort();
+        if (!this.problem && !(error instanceof UnreachableError)) {
+          log.warn(
+            { resource: qualifiedName(this.resource), problem: error.message },
+            'not shared: each reader goes to the server',
+          );
+        }
+        this.#enter(this.#phase, error.message);
+      },
+    });
+  }
+
+  #latest(signal: AbortSignal): Promise<string> {
+    return latestVersion(this.#context.direct, ownRequest('GET', pathOf(this.resource), { signal }));
+  }
+
+  /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
+  async #reach(version: string, signal: AbortSignal): Promise<boolean> {
+    if (!this.live || this.#hasReached(version)) return this.#hasReached(version);
+    for await (const batch of this.#watchBriefly(BOOKMARK_TIMEOUT_SECONDS, signal)) {
+      if (this.#hasReached(version) || batch.at(-1)?.type === 'ERROR') return this.#hasReached(version);
+    }
+    // With an etcd that does not report progress, the server's bookmarks never catch up.
+    this.#provableFrom = performance.now() + RETRY_PROOF_MS;
+    return false;
+  }
+
+  /** The view has the version of the server's cache, or a watch from the view's version stays empty for a second. */
+  async #proveCurrent(signal: AbortSignal): Promise<boolean> {
+    const query = 'resourceVersion=0&fieldSelector=metadata.name%3D-';
+    const request = ownRequest('GET', `${pathOf(this.resource)}?${query}`, { signal });
+    const version = (await frameList(await bufferResponse(await this.#context.direct(request)))?.body.read(() => {}))
+      ?.resourceVersion;
+    const content = this.live?.content;
+    if (!version || !content) return false;
+    if (await until(() => this.#hasReached(version), content, RESUME_PATIENCE_MS, signal)) return true;
+    let quiet = true;
+    for await (const batch of this.#watchBriefly(1, signal)) {
+      if (this.#hasReached(version)) return true;
+      quiet &&= batch.every(({ type }) => type === 'BOOKMARK');
+    }
+    return quiet;
+  }
+
+  #hasReached(version: string): boolean {
+    return compareVersions(this.live?.head.resourceVersion ?? '', version) >= 0;
+  }
+
+  /** A second watch from the view's version. Its events extend the view before they are yielded. */
+  async *#watchBriefly(seconds: number, signal: AbortSignal): AsyncGenerator<WatchEvent[]> {
+    const from = this.live?.head.resourceVersion;
+    const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${seconds}&resourceVersion=${from}`;
+    const done = new AbortController();
+    const options = {
+      signal: AbortSignal.any([signal, done.signal]),
+      headers: { accept: contentTypeOf(this.encoding) },
+    };
+    try {
+      const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
+      const watch = frameWatch(response);
+      if (!watch)
+        throw new StatusError(
+          response.status,
+          '',
+          `a watch of ${qualifiedName(this.resource)} got HTTP ${response.status}`,
+        );
+      yield* watch.body.events;
+    } finally {
+      done.abort();
+    }
+  }
+
+  #ask(request: ApiRequest): Promise<ApiResponse> {
+    return this.#context.recorded({ ...request, agent: SHARED_AGENT });
+  }
+
+  /** The link may be up for pods and not for the node, whose certificate has expired. Readers must not wait on that. */
+  async #watch(request: ApiRequest): Promise<ApiResponse> {
+    let waits = 0;
+    const timer = setInterval(() => {
+      waits = this.#context.link.online ? waits + 1 : 0;
+      if (waits === 2) this.#enter(this.#phase, 'the node cannot open its watch');
+    }, WATCH_PATIENCE_MS).unref();
+    const timeout = performance.now() + 1000 * (request.options.timeoutSeconds - 1);
+    const response = await this.#ask({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
+    if (response.status === 200 && performance.now() < timeout) this.#enter('live');
+    return response;
+  }
+
+  #enter(phase: 'loading' | 'syncing' | 'live', problem?: string): void {
+    this.#phase = phase;
+    this.problem = problem;
+    for (const listener of this.#listeners) listener();
+  }
+}

@@ -1,0 +1,99 @@
+import { NODE } from '../../auth/principal.ts';
+import { type ApiRequest, header } from '../../kube/handler.ts';
+import { HUB_AGENT } from '../../kube/own-request.ts';
+import type { Query } from '../../kube/query.ts';
+import { splitUrl, withQuery } from '../../kube/request.ts';
+import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
+
+/** The principal that a view belongs to, and the agent for which it was first kept. */
+export interface Reader {
+  readonly owner: string;
+  readonly user: string;
+  readonly agent: string;
+}
+
+/** Whole objects, their metadata, or bytes that answer only the very same request: a Table, YAML, discovery. */
+export type Form = 'objects' | 'metadata' | 'document';
+
+/** Whose view it is, and of what. */
+export interface ViewKey extends Reader {
+  /** A watch extends the view of its list. */
+  readonly verb: 'get' | 'list';
+  readonly scope: Query;
+  readonly form: Form;
+  /** A document has none. */
+  readonly encoding?: Encoding;
+  /** A document's URL and Accept. */
+  readonly request?: string;
+}
+
+export function viewKeyOf(
+  { owner, user, agent }: Reader,
+  request: ApiRequest,
+  query: Query,
+  form: Form,
+  encoding?: Encoding,
+): ViewKey {
+  const verb = request.verb === 'list' || request.verb === 'watch' ? 'list' : 'get';
+  if (form !== 'document') return { owner, user, agent, verb, scope: query, form, encoding };
+  return { owner, user, agent, verb, scope: query, form, request: documentKey(request) };
+}
+
+/** A document answers only requests with the same URL and Accept. */
+export function documentKey(request: ApiRequest): string {
+  const { url } = withQuery(request, { timeout: undefined, timeoutSeconds: undefined });
+  return `${url} ${header(request.headers, 'accept')}`;
+}
+
+export function idOf({ owner, agent, verb, scope, form, encoding, request }: ViewKey): string {
+  const { group, version, resource, namespace, name, labelSelector, fieldSelector } = scope;
+  const question = [verb, group, version, resource, namespace, name, labelSelector, fieldSelector];
+  return JSON.stringify([owner, agent, ...question, form, request ?? encoding]);
+}
+
+/** The agent of the shared views. No User-Agent can claim it, since an agent ends at the first slash. */
+export const SHARED_AGENT = `${HUB_AGENT}/shared`;
+
+/** Whether the hub asks for itself: for a filter's input, or to fill a shared view. */
+export function isHubsOwn({ owner, agent }: Pick<Reader, 'owner' | 'agent'>): boolean {
+  return owner === NODE.owner && (agent === HUB_AGENT || agent === SHARED_AGENT);
+}
+
+export function isKubelet({ owner, agent }: Pick<Reader, 'owner' | 'agent'>): boolean {
+  return owner === NODE.owner && agent === 'kubelet';
+}
+
+/** Whether it is the node's, which no pod may crowd out. */
+export function isVital({ owner }: Pick<Reader, 'owner'>): boolean {
+  return owner === NODE.owner;
+}
+
+export function acceptedBy(request: ApiRequest): readonly MediaRange[] {
+  return parseAccept(header(request.headers, 'accept'));
+}
+
+export function formOf(request: ApiRequest, range: MediaRange | undefined): Form {
+  if (!range?.encoding || request.target?.subresource !== '') return 'document';
+  if (range.as === '') return 'objects';
+  return range.as === `PartialObjectMetadata${request.verb === 'list' ? 'List' : ''}` && /v=v1\b/.test(range.text)
+    ? 'metadata'
+    : 'document';
+}
+
+const DESCRIPTIONS =
+  /^\/(version|apis?(\/[^/]+){0,2}|openapi\/.+|\.well-known\/openid-configuration|openid\/v1\/jwks)\/?$/;
+/** What a view's description holds is in memory, and a client chooses it. */
+const MAX_REQUEST_LENGTH = 2048;
+
+export function isRead({ verb }: ApiRequest): boolean {
+  return verb === 'get' || verb === 'list' || verb === 'watch';
+}
+
+/** Reads of state. Logs, health checks and whatever lies behind `proxy` are about the moment. */
+export function isKeptRead(request: ApiRequest): boolean {
+  const { target, url, options } = request;
+  if (!isRead(request) || options.opaque) return false;
+  if (url.length + request.agent.length + header(request.headers, 'accept').length > MAX_REQUEST_LENGTH) return false;
+  if (!target) return DESCRIPTIONS.test(splitUrl(url)[0]);
+  return target.subresource === '' || target.subresource === 'status' || target.subresource === 'scale';
+}

@@ -1,0 +1,147 @@
+import { existsSync, readdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { VERDICT_ANNOTATION } from '../doctor/annotation.ts';
+import type { Changes } from './changes.ts';
+import { installedUnits } from './hub-service.ts';
+import { cacheFiles, type Endpoint, type Installation, namesEndpoint, removeInterface } from './installation.ts';
+import { findKubelet, type Kubelet, runningKubelet } from './kubelet.ts';
+import {
+  DOWNGRADE_DROP_IN,
+  dropInOf,
+  ENVIRONMENT_FILE,
+  HUB_KUBECONFIG,
+  HUB_SOCKET_FILE,
+  HUB_UNIT_FILE,
+  KUBELET_FLAGS_FILE,
+  PROGRAM_DIR,
+  PROVEN_SETTINGS_FILE,
+  REJOIN_UNIT,
+  REJOIN_UNIT_FILE,
+  SETTINGS_FILE,
+  UNIT_DIR,
+} from './layout.ts';
+import { describeContainers, type KubeletView, restartPods } from './pods.ts';
+import { type RunningContainer, Runtime } from './runtime.ts';
+import { isActive, output } from './systemd.ts';
+
+export interface UninstallOptions {
+  readonly site: Installation;
+  readonly changes: Changes;
+  readonly restartPods: boolean;
+  readonly force: boolean;
+}
+
+const CNI_DIR = '/etc/cni/net.d';
+
+/** Takes kubelet off the hub, then the pods, and only then the hub off the node. It can be run again at any point. */
+export async function uninstall(options: UninstallOptions): Promise<void> {
+  const { site, changes } = options;
+  if (![HUB_UNIT_FILE, HUB_KUBECONFIG, PROGRAM_DIR].some(existsSync)) {
+    return changes.say('kube-outpost is not installed on this node.');
+  }
+  if (options.force && !options.restartPods) await releaseKubelet(changes);
+  else await releaseEverything(options);
+  await removeHub(site, changes);
+}
+
+async function releaseEverything({ site, changes, restartPods: restart, force }: UninstallOptions): Promise<void> {
+  const { kubelet, view } = await reach(site);
+  const runtime = new Runtime(kubelet.runtimeEndpoint);
+  const users = async (): Promise<RunningContainer[]> => usersOf(site.endpoints.pods, await runtime.running());
+  const refuseIfInUse = async (advice: string): Promise<void> => {
+    const files = filesNaming(site.endpoints.pods, CNI_DIR).map((file) => `  ${file}`);
+    const lines = [...describeContainers(await users()), ...files];
+    if (lines.length === 0) return;
+    changes.say(['These name the hub, and would lose the API without it:', ...lines].join('\n'));
+    if (!force) throw new Error(`the hub is still in use. ${advice}`);
+  };
+  if (!restart) await refuseIfInUse('--restart-pods moves the pods off it, and --force removes it all the same');
+  await releaseKubelet(changes, view);
+  if (restart) await restartPods(await users(), { view, runtime, changes, leaving: true });
+  if (!changes.dryRun) await refuseIfInUse('kubelet is off it. Run this again once the rest is, or add --force');
+}
+
+/** Without the hub, an offline kubelet starts no container, so a node that is offline is better left as it is. */
+async function reach(site: Installation): Promise<{ kubelet: Kubelet; view: KubeletView }> {
+  try {
+    const kubelet = findKubelet();
+    if (kubelet.ownKubeconfig && namesEndpoint(kubelet.ownKubeconfig, site.endpoints.kubelet)) {
+      throw new Error(`kubelet's own kubeconfig, ${kubelet.ownKubeconfig}, names the hub's port too`);
+    }
+    const view = await site.direct();
+    await view.node();
+    return { kubelet, view };
+  } catch (error) {
+    throw new Error(`${(error as Error).message}. --force alone removes the hub without such checks`);
+  }
+}
+
+/** With `view`, it puts kubelet back behind the hub unless kubelet works without it. */
+async function releaseKubelet(changes: Changes, view?: KubeletView): Promise<void> {
+  // It would install the hub again.
+  if (await isActive(REJOIN_UNIT)) await changes.systemctl('stop', REJOIN_UNIT);
+  const running = runningKubelet();
+  // An interrupted run may have removed the drop-in without restarting kubelet.
+  const unit =
+    running?.kubeconfig === HUB_KUBECONFIG
+      ? running.unit
+      : readdirSync(UNIT_DIR)
+          .map((entry) => entry.replace(/\.d$/, ''))
+          .find((name) => existsSync(dropInOf(name)));
+  if (unit === undefined) return;
+  await changes.allOrNothing(async () => {
+    changes.onRollback(async () => {
+      await output('systemctl', 'daemon-reload');
+      await output('systemctl', 'restart', unit);
+    });
+    await changes.setFile(dropInOf(unit), undefined);
+    await changes.systemctl('daemon-reload');
+    await changes.systemctl('restart', unit);
+    if (!view) return;
+    const before = await view.leaseVersion();
+    await changes.waitUntil('kubelet renews its lease by itself', async () => (await view.leaseVersion()) !== before);
+  });
+}
+
+async function removeHub(site: Installation, changes: Changes): Promise<void> {
+  const units = installedUnits();
+  if (units.length > 0) await changes.systemctl('disable', '--now', ...units);
+  if (site.interfaceName) await changes.make(`remove the interface ${site.interfaceName}`, () => removeInterface(site));
+  await removeVerdict(site, changes);
+  const state = [...cacheFiles(site), join(site.rootDir, 'doctor.sock')];
+  const unitFiles = [HUB_UNIT_FILE, DOWNGRADE_DROP_IN, HUB_SOCKET_FILE, REJOIN_UNIT_FILE];
+  const settings = [HUB_KUBECONFIG, KUBELET_FLAGS_FILE, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE];
+  for (const path of [...state, ...unitFiles, ...settings]) await changes.remove(path);
+  await changes.systemctl('daemon-reload');
+  await changes.remove(PROGRAM_DIR);
+  changes.say(`${SETTINGS_FILE} and the keys in ${site.rootDir} stay, for a later install. You may delete them.`);
+}
+
+/** Nothing would keep it true. With --force the server may be out of reach, which must not stop the rest. */
+async function removeVerdict(site: Installation, changes: Changes): Promise<void> {
+  try {
+    const view = await site.direct();
+    if ((await view.node()).metadata?.annotations?.[VERDICT_ANNOTATION] === undefined) return;
+    await changes.make(`remove the Node's annotation ${VERDICT_ANNOTATION}`, () => view.unannotate(VERDICT_ANNOTATION));
+  } catch (error) {
+    const fix = `kubectl annotate node NAME ${VERDICT_ANNOTATION}-`;
+    changes.say(`If the Node has the hub's verdict, it stays (${(error as Error).message}). \`${fix}\` removes it.`);
+  }
+}
+
+/** Static pods, whose UIDs are plain hashes, get the variables too, but have no account to use them with. */
+function usersOf({ host, port }: Endpoint, running: RunningContainer[]): RunningContainer[] {
+  return running.filter(
+    ({ env, podUid }) =>
+      env.KUBERNETES_SERVICE_HOST === host && env.KUBERNETES_SERVICE_PORT === String(port) && podUid.includes('-'),
+  );
+}
+
+/** Calico and Multus copy the API's address into their files. */
+export function filesNaming(endpoint: Endpoint, dir: string): string[] {
+  const entries = existsSync(dir) ? readdirSync(dir, { recursive: true, encoding: 'utf8' }) : [];
+  return entries
+    .map((entry) => join(dir, entry))
+    .filter((file) => namesEndpoint(file, endpoint))
+    .sort();
+}

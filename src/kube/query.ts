@@ -1,0 +1,63 @@
+import type { RequestInfo, Resource } from './request.ts';
+import { implies, type Selectors } from './selectors.ts';
+
+/** Which objects a read asks for. A part that does not narrow it is "". */
+export interface Query extends Resource, Selectors {
+  readonly namespace: string;
+  readonly name: string;
+}
+
+const NO_RESOURCE = { group: '', version: '', resource: '', namespace: '', name: '' };
+/** How kubelet asks for each ConfigMap and Secret. */
+const BY_NAME = /^metadata\.name==?([^,=\\]+)$/;
+
+export function queryOf({ verb, target, options }: RequestInfo): Query {
+  const { group, version, resource, namespace, name } = target ?? NO_RESOURCE;
+  const { labelSelector, fieldSelector } = verb === 'get' ? { labelSelector: '', fieldSelector: '' } : options;
+  const selected = name === '' ? BY_NAME.exec(fieldSelector)?.[1] : undefined;
+  return {
+    group,
+    version,
+    resource,
+    namespace,
+    name: selected ?? name,
+    labelSelector,
+    fieldSelector: selected ? '' : fieldSelector,
+  };
+}
+
+/** Whether it is certain that `wide` holds every object that `narrow` asks for. Both are of one resource. */
+export function covers(wide: Query, narrow: Query): boolean {
+  if (wide.namespace !== '' && wide.namespace !== narrow.namespace) return false;
+  if (wide.name !== '' && wide.name !== narrow.name) return false;
+  const labels = wide.labelSelector === '' || wide.labelSelector === narrow.labelSelector;
+  if (labels && (wide.fieldSelector === '' || wide.fieldSelector === narrow.fieldSelector)) return true;
+  const terms = [
+    narrow.fieldSelector,
+    term('metadata.namespace', narrow.namespace),
+    term('metadata.name', narrow.name),
+  ];
+  return implies({ labelSelector: narrow.labelSelector, fieldSelector: terms.filter(Boolean).join(',') }, wide);
+}
+
+export type ObjectRange = Pick<Query, 'namespace' | 'name'>;
+
+/** Whether one object could be in both. */
+export function overlaps(a: ObjectRange, b: ObjectRange): boolean {
+  const meet = (x: string, y: string): boolean => x === '' || y === '' || x === y;
+  return meet(a.namespace, b.namespace) && meet(a.name, b.name);
+}
+
+/** Equal for the resources that serve the same objects: all versions of one, and Events in both of their groups. */
+export function storageOf({ group, resource }: Resource): string {
+  return `${group === 'events.k8s.io' ? '' : group}/${resource}`;
+}
+
+/** An object's key in etcd, below its resource. The server lists in this order. */
+export function storageKey({ namespace, name }: { readonly namespace: string; readonly name: string }): string {
+  return namespace === '' ? name : `${namespace}/${name}`;
+}
+
+function term(field: string, value: string): string {
+  return value && `${field}=${value.replace(/[\\,=]/g, '\\$&')}`;
+}
