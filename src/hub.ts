@@ -1,11 +1,12 @@
 import { join } from 'node:path';
+import { Principals } from './auth/principals.ts';
 import type { Clock } from './base/clock.ts';
 import { keepHeapSmall } from './base/runtime-tuning.ts';
 import type { Log, Metric } from './base/telemetry.ts';
 import { VERSION } from './base/version.ts';
-import { type Cache, openCache } from './cache/cache.ts';
-import { storeOptions } from './cache/options.ts';
+import { Cache } from './cache/cache.ts';
 import type { CacheReport } from './cache/report.ts';
+import { Views } from './cache/views/views.ts';
 import type { Settings } from './cli/settings/index.ts';
 import { SelfCheck } from './doctor/self-check.ts';
 import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
@@ -18,12 +19,15 @@ import type { KeyPair } from './host/pki/key-pair.ts';
 import { openLocalCa } from './host/pki/local-ca.ts';
 import { ServingCertificate, type ServingReport } from './host/pki/serving.ts';
 import { claimRootDir } from './host/root-dir.ts';
+import { createJournal, type Journal, type JournalReport } from './journal/journal.ts';
 import { compose } from './kube/handler.ts';
 import { guardMembership } from './membership.ts';
+import { NodePods } from './pods/node-pods.ts';
 import { serveAdmin } from './server/admin.ts';
 import { hostPort } from './server/listen.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
 import { gauge, type Histogram } from './server/metrics.ts';
+import { storeOptions } from './store/protocol.ts';
 import { Store } from './store/store.ts';
 import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
 
@@ -56,7 +60,7 @@ export interface HubStatus {
   readonly forwarding?: ForwardingReport;
   readonly filtering: FilteringReport;
   /** Absent in cloud mode. */
-  readonly cache?: CacheReport;
+  readonly cache?: CacheReport & JournalReport;
   readonly traffic: ListenersReport;
 }
 
@@ -65,14 +69,19 @@ export interface RunningHub {
   close(): Promise<void>;
 }
 
-type Parts = {
+interface OfflineParts {
+  readonly principals: Principals;
+  readonly journal: Journal;
+  readonly cache: Cache;
+  readonly selfCheck: SelfCheck;
+}
+
+type Parts = Partial<Omit<OfflineParts, 'principals'>> & {
   readonly upstream: Upstream;
   readonly serving: ServingCertificate;
   readonly forwarding: Forwarding | undefined;
   readonly filtering: Filtering;
-  readonly cache: Cache | undefined;
   readonly store: Store;
-  readonly selfCheck: SelfCheck | undefined;
   readonly listeners: Listeners;
 };
 
@@ -90,7 +99,7 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   });
 
   parts = await assemble(options, logRequests);
-  const { upstream, serving, forwarding, filtering, cache, store, selfCheck, listeners } = parts;
+  const { upstream, serving, forwarding, filtering, cache, journal, store, selfCheck, listeners } = parts;
   // First, so that kube-proxy is never told of the real endpoints in between.
   await forwarding?.start(listeners);
   await listeners.listen();
@@ -104,8 +113,8 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
     async close(): Promise<void> {
       notReady = 'stopping';
       await listeners.close();
-      for (const part of [serving, forwarding, filtering, selfCheck]) part?.close();
-      await (cache ?? store).close();
+      for (const part of [serving, forwarding, filtering, selfCheck, cache, journal]) part?.close();
+      await store.close();
       for (const part of [upstream, credentials]) part.close();
     },
   };
@@ -128,37 +137,49 @@ export function hubFacts(options: HubOptions, localCa: string): FilteringOptions
 }
 
 async function assemble(options: HubOptions, logRequests: boolean): Promise<Parts> {
-  const { address, credentials, log } = options;
+  const { address, credentials, log, clock } = options;
   const upstream = connect(options);
   const { link, nodeLink, send } = upstream;
   await guardMembership(options, send);
-  const [cache, local] = await Promise.all([
-    options.workingMode === 'edge' ? openCache(options, link, log, nodeLink) : undefined,
+  // With no cache, the filters still have to know after a restart what their clients were given.
+  const store = new Store(storeOptions(options), log);
+  const views = options.workingMode === 'edge' ? new Views(store, log, clock, () => link.online) : undefined;
+  const [local] = await Promise.all([
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
+    views ? views.open() : store.open(NO_VIEWS),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);
-  const store = cache?.store ?? (await openBareStore(options));
   // Before the first connection, which compiles undici's parser under whatever flags are set by then.
   keepHeapSmall();
   upstream.start();
 
+  const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views) : {};
   const serving = new ServingCertificate({ ...options, clusterCa: credentials.cluster.ca, local, send });
   const filtering = new Filtering({
     ...options,
     hub: hubFacts(options, local.ca),
     store,
     link: nodeLink,
-    onCacheAgents: (agents): void => cache?.setExtraAgents(agents),
+    onCacheAgents: (agents): void => cache?.policy.setExtraAgents(agents),
   });
-  cache?.setAccepting((request) => filtering.accepting(request));
+  cache?.start((request) => filtering.accepting(request));
   filtering.setClusterSigned(serving.clusterSigned);
   serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
   const forwarding = wantsForwarding(options)
     ? new Forwarding(options, { local, serving, upstream, publish: (input): void => filtering.setForwarding(input) })
     : undefined;
 
-  const selfCheck = cache && new SelfCheck(options, store);
-  const stages = [selfCheck?.remembering, filtering.stage, cache?.stage, selfCheck?.cuttingOff, upstream.resuming];
+  // Every stage that a request passes, in order. Its answer comes back through them in reverse.
+  const stages = [
+    selfCheck?.remembering, // notes what each client asks, for doctor to rehearse
+    filtering.stage, // rewrites the objects in the answer
+    cache?.route, // chooses between a shared view, the server and an offline answer
+    cache?.record, // keeps the server's answer as a view
+    journal?.stage, // answers the writes that may be answered offline
+    principals?.stage, // withdraws a token that the server refuses
+    selfCheck?.cuttingOff,
+    upstream.resuming, // carries a watch across outages
+  ];
   const listeners = new Listeners({
     ...options,
     handle: compose(
@@ -169,19 +190,29 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
     certificate: (): KeyPair => forwarding?.certificate ?? serving.current,
     logRequests,
   });
-  return { upstream, serving, forwarding, filtering, cache, store, selfCheck, listeners };
+  return { upstream, serving, forwarding, filtering, cache, journal, store, selfCheck, listeners };
 }
 
-/** With no cache, the filters still have to know after a restart what their clients were given. */
-async function openBareStore(options: HubOptions): Promise<Store> {
-  const store = new Store(storeOptions(options), options.log);
-  const ignore = (): void => {};
-  await store.open({ found: ignore, stored: ignore, lost: ignore, recovered: ignore, canRefill: () => true });
-  return store;
+const ignore = (): void => {};
+const NO_VIEWS = { found: ignore, stored: ignore, lost: ignore, recovered: ignore, canRefill: (): boolean => true };
+
+/** All that lets a node work offline. A hub in cloud mode has none of it. */
+function offlineParts(options: HubOptions, upstream: Upstream, store: Store, views: Views): OfflineParts {
+  const { log, clock } = options;
+  const { link, nodeLink, send } = upstream;
+  const pods = new NodePods(store, views.sequence);
+  const principals = new Principals(store, pods, send, clock);
+  const server = upstream.resuming(send);
+  return {
+    principals,
+    journal: createJournal({ store, principals, link, log }),
+    cache: new Cache(options, { store, views, principals, pods, server, link, nodeLink, log, clock }),
+    selfCheck: new SelfCheck(options, store),
+  };
 }
 
 function statusOf(options: HubOptions, parts: Parts): HubStatus {
-  const { upstream, serving, forwarding, filtering, cache, listeners } = parts;
+  const { upstream, serving, forwarding, filtering, cache, journal, listeners } = parts;
   return {
     version: VERSION,
     nodeName: options.nodeName,
@@ -196,7 +227,7 @@ function statusOf(options: HubOptions, parts: Parts): HubStatus {
     serving: serving.report(),
     forwarding: forwarding?.report(),
     filtering: filtering.report(),
-    cache: cache?.report(),
+    cache: cache && journal && { ...journal.report(), ...cache.report() },
     traffic: listeners.report(),
   };
 }

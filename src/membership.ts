@@ -3,12 +3,12 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Node } from 'kubernetes-types/core/v1.d.ts';
 import { syncDirectory } from './base/atomic-file.ts';
-import { storeOptions } from './cache/options.ts';
 import { holdMembership } from './host/credentials/membership.ts';
 import type { HubOptions } from './hub.ts';
 import type { Handler } from './kube/handler.ts';
 import { callJson } from './kube/own-request.ts';
 import { StatusError } from './kube/status.ts';
+import { storeOptions } from './store/protocol.ts';
 
 /** After that the hub exits, and its next start reads the server's address anew. */
 const ASK_FOR_MS = 30_000;
@@ -43,7 +43,7 @@ export function guardMembership(options: HubOptions, send: Handler): Promise<voi
 async function cachedNodeUid(options: HubOptions): Promise<string | undefined> {
   const { inspectCache } = await import('./cache/inspect.ts');
   const { surveyCache } = await import('./doctor/offline-readiness.ts');
-  const cache = await inspectCache(options).catch(() => undefined);
+  const cache = await inspectCache(options, options.clock).catch(() => undefined);
   return cache && (await surveyCache(cache, options.nodeName).finally(() => cache.store.close())).node?.metadata?.uid;
 }
 

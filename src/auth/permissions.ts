@@ -1,7 +1,7 @@
 import type { SelfSubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
 import type { ApiRequest, Caller, Handler } from '../kube/handler.ts';
 import { callJson } from '../kube/own-request.ts';
-import { type Query, queryOf } from '../kube/query.ts';
+import type { Query } from '../kube/request.ts';
 import { splitUrl } from '../kube/request.ts';
 import { StatusError } from '../kube/status.ts';
 
@@ -44,7 +44,7 @@ export class Permissions {
     const { caller, verb, target, url } = request;
     if (caller.kind === 'node') return true;
     const spec = target
-      ? { resourceAttributes: { ...attributesOf(verb, queryOf(request)), subresource: target.subresource } }
+      ? { resourceAttributes: { ...attributesOf(verb, request.query), subresource: target.subresource } }
       : { nonResourceAttributes: { verb, path: splitUrl(url)[0] } };
     return this.#review(caller, spec).catch((error) => error instanceof StatusError && error.status.code >= 500);
   }

@@ -1,13 +1,13 @@
 import { hash } from 'node:crypto';
 import type { SelfSubjectReview } from 'kubernetes-types/authentication/v1.d.ts';
+import { LRUCache } from 'lru-cache';
+import type { Clock } from '../base/clock.ts';
 import { type ApiRequest, type ApiResponse, type Handler, type Headers, header, type Stage } from '../kube/handler.ts';
 import { callJson } from '../kube/own-request.ts';
 import { UnreachableError } from '../kube/status.ts';
-import { NodePods } from '../pods/node-pods.ts';
+import type { NodePods } from '../pods/node-pods.ts';
 import type { Store, Table } from '../store/store.ts';
 import { claimsOf, NODE, type Principal, principalOf, withUid } from './principal.ts';
-
-export type { Principal };
 
 /** Stored under the hash of an `Authorization` header. */
 interface Token {
@@ -35,50 +35,52 @@ const MAX_REFUSALS = 1024;
 
 /** Knows who a token stands for, on the server's word alone. */
 export class Principals {
-  readonly pods = new NodePods();
-  readonly clock = new ServerClock();
+  readonly pods: NodePods;
+  readonly serverClock: ServerClock;
+  readonly #server: Handler;
   readonly #tokens: Table<Token>;
   readonly #lastUse = new WeakMap<Token, number>();
   readonly #reviews = new Map<string, Promise<void>>();
-  readonly #refusedUntil = new Map<string, number>();
-  #next: Handler | undefined;
+  readonly #refusedUntil = new LRUCache<string, number>({ max: MAX_REFUSALS });
+  readonly #clock: Clock;
 
-  constructor(store: Store) {
+  constructor(store: Store, pods: NodePods, server: Handler, clock: Clock) {
+    this.pods = pods;
+    this.serverClock = new ServerClock(clock);
+    this.#server = async (request): Promise<ApiResponse> => {
+      const response = await server(request);
+      this.serverClock.set(response.headers);
+      return response;
+    };
+    this.#clock = clock;
     this.#tokens = store.table('tokens');
     const restored = (): void => {
-      for (const { learnt } of this.#tokens.values()) this.clock.passed(learnt);
+      for (const { learnt } of this.#tokens.values()) this.serverClock.passed(learnt);
       // These were refused while the store was still closed.
       for (const key of [...this.#refusedUntil.keys()]) this.#withdraw(key);
-      this.pods.sweep();
+      pods.notify();
     };
     restored();
     this.#tokens.onRestore(restored);
-    this.pods.onGone(() => {
+    pods.onChange(() => {
       for (const [key, { identity }] of this.#tokens.entries()) {
-        if (identity.pod !== undefined && !this.pods.has(identity.pod)) this.#tokens.delete(key);
+        if (identity.pod !== undefined && !pods.has(identity.pod)) this.#tokens.delete(key);
       }
     });
   }
 
-  /** Goes below whatever answers offline. Reviews go to its next handler. */
-  readonly stage: Stage = (next) => {
-    this.#next = async (request): Promise<ApiResponse> => {
-      const response = await next(request);
-      this.clock.set(response.headers);
+  /** Withdraws a token that the server answers with 401. It goes below whatever answers offline. */
+  readonly stage: Stage = (next) => (request) => {
+    const { caller, target } = request;
+    // Behind `proxy` it is another server that answers.
+    if (caller.kind !== 'token' || target?.subresource === 'proxy') return next(request);
+    return next(request).then((response) => {
+      if (response.status === 401) {
+        this.serverClock.set(response.headers);
+        this.#withdraw(keyOf(caller.authorization));
+      }
       return response;
-    };
-    return (request) => {
-      const { caller, target } = request;
-      // Behind `proxy` it is another server that answers.
-      if (caller.kind !== 'token' || target?.subresource === 'proxy') return next(request);
-      return next(request).then((response) => {
-        if (response.status === 401) {
-          this.clock.set(response.headers);
-          this.#withdraw(keyOf(caller.authorization));
-        }
-        return response;
-      });
-    };
+    });
   };
 
   /** Sends nothing. Undefined for anonymous and impersonating requests, and for tokens unknown or expired. */
@@ -89,7 +91,7 @@ export class Principals {
     if (token === undefined || token.withdrawn) return undefined;
     // Offline, kubelet can give a pod nothing better than its last token.
     if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
-    this.#lastUse.set(token, this.clock.now());
+    this.#lastUse.set(token, this.serverClock.now());
     return token.identity;
   }
 
@@ -98,7 +100,7 @@ export class Principals {
     const principal = this.known(request);
     if (principal || request.impersonating || request.rehearsal || request.caller.kind !== 'token') return principal;
     const key = keyOf(request.caller.authorization);
-    if (performance.now() < (this.#refusedUntil.get(key) ?? 0)) return undefined;
+    if (this.#clock.now() < (this.#refusedUntil.get(key) ?? 0)) return undefined;
     if (!this.#reviews.has(key) && this.#reviews.size < MAX_REVIEWS) {
       const review = this.#review(key, request.caller.authorization).finally(() => this.#reviews.delete(key));
       this.#reviews.set(key, review);
@@ -132,7 +134,7 @@ export class Principals {
 
   async #review(key: string, authorization: string): Promise<void> {
     try {
-      const { status } = await callJson<SelfSubjectReview>(this.#next as Handler, 'POST', REVIEW_URL, {
+      const { status } = await callJson<SelfSubjectReview>(this.#server, 'POST', REVIEW_URL, {
         caller: { kind: 'token', authorization },
         json: REVIEW,
         signal: AbortSignal.timeout(REVIEW_TIMEOUT_MS),
@@ -142,8 +144,7 @@ export class Principals {
     } catch (error) {
       if (error instanceof UnreachableError) return;
     }
-    if (this.#refusedUntil.size >= MAX_REFUSALS) this.#refusedUntil.clear();
-    this.#refusedUntil.set(key, performance.now() + REFUSAL_MS);
+    this.#refusedUntil.set(key, this.#clock.now() + REFUSAL_MS);
   }
 
   /** Version 0.1.0 kept no UIDs. Its owner goes to the first account that shows a token for it, and to no other. */
@@ -174,7 +175,7 @@ export class Principals {
     const principal = this.#asKnown(given);
     const token: Token = {
       identity: principal,
-      learnt: this.clock.now(),
+      learnt: this.serverClock.now(),
       expires: claimsOf(authorization).expires,
       issued,
     };
@@ -204,7 +205,7 @@ export class Principals {
   }
 
   #hasExpired({ expires }: Token): boolean {
-    return expires !== undefined && this.clock.now() >= expires;
+    return expires !== undefined && this.serverClock.now() >= expires;
   }
 
   #isLocal({ identity, issued }: Token): boolean {
@@ -222,9 +223,14 @@ function haveOneHolder(a: Token, b: Token): boolean {
 }
 
 /** The API server's time, which is what tokens expire by. A node's own clock may jump by decades. */
-export class ServerClock {
+class ServerClock {
+  readonly #clock: Clock;
   #notBefore = 0;
   #offset: number | undefined;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
 
   /** This time is known to have passed before the process started. */
   passed(time: number): void {
@@ -234,11 +240,11 @@ export class ServerClock {
   /** Takes the time from an answer of the server. */
   set(headers: Headers): void {
     const date = Date.parse(header(headers, 'date'));
-    if (!Number.isNaN(date)) this.#offset = date - performance.now();
+    if (!Number.isNaN(date)) this.#offset = date - this.#clock.now();
   }
 
   now(): number {
-    if (this.#offset !== undefined) return this.#offset + performance.now();
-    return Math.max(Date.now(), this.#notBefore + performance.now());
+    if (this.#offset !== undefined) return this.#offset + this.#clock.now();
+    return Math.max(this.#clock.date(), this.#notBefore + this.#clock.now());
   }
 }

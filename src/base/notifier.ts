@@ -7,19 +7,14 @@ export interface Changing {
 export class Notifier<Args extends unknown[] = []> {
   readonly #listeners = new Set<(...args: Args) => void>();
 
-  get size(): number {
-    return this.#listeners.size;
-  }
-
   /** Returns the function that stops the calls. */
   onChange(listener: (...args: Args) => void): () => void {
     this.#listeners.add(listener);
     return (): void => void this.#listeners.delete(listener);
   }
 
-  /** A listener that is added meanwhile is not called. */
   notify(...args: Args): void {
-    for (const listener of [...this.#listeners]) if (this.#listeners.has(listener)) listener(...args);
+    for (const listener of this.#listeners) listener(...args);
   }
 }
 

@@ -1,10 +1,10 @@
-import type { Metric, Tally } from '../base/telemetry.ts';
-import type { JournalReport } from '../journal/journal.ts';
+import { LRUCache } from 'lru-cache';
+import { counter, gauge, type Metric, type Sample } from '../base/telemetry.ts';
 import type { ApiRequest } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
 import type { SharedReport } from './shared/sharing.ts';
 
-export interface CacheReport extends JournalReport {
+export interface CacheReport {
   readonly agents: readonly string[];
   readonly views: number;
   /** Views that answer nothing until they are read again. */
@@ -24,36 +24,25 @@ export interface CacheReport extends JournalReport {
   readonly shared: readonly SharedReport[];
 }
 
-export function cacheMetrics(report: CacheReport): Metric[] {
-  const one = (type: Metric['type'], name: string, help: string, value: number | undefined): Metric => {
-    return { name: `outpost_cache_${name}`, help, type, samples: value === undefined ? [] : [{ value }] };
-  };
+export function cacheMetrics(report: CacheReport, routes: readonly Sample[]): Metric[] {
+  const readers = report.shared.map(({ resource, encoding, readers }) => ({
+    labels: { resource, encoding },
+    value: readers,
+  }));
   return [
-    one('gauge', 'views', 'Views in the cache.', report.views),
-    one('gauge', 'views_behind', 'Views that answer nothing until they are read again.', report.behind),
-    one('gauge', 'bytes', 'Size of the views on disk.', report.bytes),
-    one('gauge', 'max_bytes', 'The value of --cache-max-size.', report.maxBytes),
-    one('gauge', 'age_seconds', 'Time since the server last confirmed any view.', report.ageSeconds),
-    one('gauge', 'saving', '1 while the disk takes writes.', Number(report.problem === undefined)),
-    one('counter', 'damage_total', 'Findings of damage, and views lost to the disk.', report.damaged),
-    one('counter', 'evictions_total', 'Views given up at a limit.', report.evicted),
-    one('counter', 'hits_total', 'Reads answered from the cache for want of a server.', report.hits),
-    one('counter', 'misses_total', 'Reads that neither a server nor the cache could answer.', report.misses),
-    {
-      name: 'outpost_shared_readers',
-      help: 'Watches served from a shared view.',
-      type: 'gauge',
-      samples: report.shared.map(({ resource, encoding, readers }) => ({
-        labels: { resource, encoding },
-        value: readers,
-      })),
-    },
+    gauge('outpost_cache_views', 'Views in the cache.', report.views),
+    gauge('outpost_cache_views_behind', 'Views that answer nothing until they are read again.', report.behind),
+    gauge('outpost_cache_bytes', 'Size of the views on disk.', report.bytes),
+    gauge('outpost_cache_max_bytes', 'The value of --cache-max-size.', report.maxBytes),
+    gauge('outpost_cache_age_seconds', 'Time since the server last confirmed any view.', report.ageSeconds),
+    gauge('outpost_cache_saving', '1 while the disk takes writes.', Number(report.problem === undefined)),
+    counter('outpost_cache_damage_total', 'Findings of damage, and views lost to the disk.', report.damaged),
+    counter('outpost_cache_evictions_total', 'Views given up at a limit.', report.evicted),
+    counter('outpost_cache_hits_total', 'Reads answered from the cache for want of a server.', report.hits),
+    counter('outpost_cache_misses_total', 'Reads that neither a server nor the cache could answer.', report.misses),
+    counter('outpost_cache_routes_total', 'Reads, by where their answer came from and why.', routes),
+    gauge('outpost_shared_readers', 'Watches served from a shared view.', readers),
   ];
-}
-
-export function routesMetric(routes: Tally<string>): Metric {
-  const help = 'Reads, by where their answer came from and why.';
-  return { name: 'outpost_cache_routes_total', help, type: 'counter', samples: routes.samples() };
 }
 
 const MAX_MISSES = 20;
@@ -73,9 +62,9 @@ export interface Miss {
 /** The kinds of read that most recently went unanswered offline. */
 export class Misses {
   total = 0;
-  readonly #recent = new Map<string, Miss>();
+  readonly #recent = new LRUCache<string, Miss>({ max: MAX_MISSES });
 
-  note({ agent, verb, target }: ApiRequest, why: Miss['why']): void {
+  note({ agent, verb, target }: ApiRequest, why: Miss['why'], date: number): void {
     // kubelet asks for its Lease all through an outage, and is meant to go without.
     if (target?.resource === 'leases' && target.namespace === 'kube-node-lease') return;
     const kind = {
@@ -87,13 +76,11 @@ export class Misses {
     const key = JSON.stringify(kind);
     const count = (this.#recent.get(key)?.count ?? 0) + 1;
     this.total++;
-    this.#recent.delete(key);
-    this.#recent.set(key, { ...kind, count, last: new Date().toISOString() });
-    if (this.#recent.size > MAX_MISSES) this.#recent.delete(this.#recent.keys().next().value as string);
+    this.#recent.set(key, { ...kind, count, last: new Date(date).toISOString() });
   }
 
   /** The latest first. */
   recent(): Miss[] {
-    return [...this.#recent.values()].reverse();
+    return [...this.#recent.values()];
   }
 }

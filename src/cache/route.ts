@@ -1,8 +1,10 @@
 import type { Permissions } from '../auth/permissions.ts';
-import type { Principal } from '../auth/principals.ts';
+import type { Principal } from '../auth/principal.ts';
+import type { Principals } from '../auth/principals.ts';
+import type { Clock } from '../base/clock.ts';
 import { Tally } from '../base/telemetry.ts';
-import type { ApiRequest, ApiResponse, Handler } from '../kube/handler.ts';
-import { covers, queryOf } from '../kube/query.ts';
+import type { ApiRequest, ApiResponse, Handler, Stage } from '../kube/handler.ts';
+import { covers } from '../kube/query.ts';
 import { splitUrl } from '../kube/request.ts';
 import { namesVersion } from '../kube/resource-version.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
@@ -22,13 +24,13 @@ const SHORTEST_TIMEOUT_MS = 2000;
 
 export interface RouterParts {
   readonly views: Views;
+  readonly principals: Principals;
   readonly policy: CachePolicy;
   readonly observations: Observations;
   readonly permissions: Permissions;
   readonly sharing: Sharing;
   readonly offline: Offline;
-  /** To the server, by way of the recorder and the writes that are answered offline. */
-  readonly upstream: Handler;
+  readonly clock: Clock;
 }
 
 /** The one place that decides where an answer comes from: a shared view, the server, or the past. */
@@ -37,6 +39,8 @@ export class Router {
   readonly routes = new Tally('source', 'reason');
   readonly misses = new Misses();
   hits = 0;
+  /** Set by each success from the server. */
+  serverAnswered = false;
   readonly #parts: RouterParts;
 
   constructor(parts: RouterParts) {
@@ -44,78 +48,81 @@ export class Router {
   }
 
   /** Answers a client, and takes note of what the answer tells it. */
-  readonly handle: Handler = async (request) => {
-    const { views, policy, observations, permissions } = this.#parts;
-    const known = policy.principals.known(request);
-    if (request.rehearsal || (known && isHubsOwn({ ...known, agent: request.agent })))
-      return (await this.#route(request)).response;
-    const learning = known ? undefined : policy.principals.identify(request);
-    const filled = known && isRead(request) ? views.filling(known, queryOf(request)) : undefined;
-    let answer: RoutedResponse;
+  readonly stage: Stage = (next) => async (request) => {
+    const { views, principals, observations, permissions } = this.#parts;
+    const known = principals.known(request);
+    const unobserved = request.rehearsal || (known && isHubsOwn({ owner: known.owner, agent: request.agent }));
+    const learning = known ? undefined : principals.identify(request);
+    const filled = known && !unobserved && isRead(request) ? views.feeds.filling(known, request.query) : undefined;
+    let routed: RoutedResponse;
     try {
-      answer = await this.#route(request);
+      routed = isRead(request) ? await this.#route(request, next) : { response: await next(request) };
     } finally {
       filled?.();
     }
-    const { response, view } = answer;
+    const { response, view } = routed;
     const principal = known ?? (await learning);
+    if (response.status < 400 && response.headers['cache-status'] === undefined) this.serverAnswered = true;
     if (response.status === 401 || response.status === 403) permissions.forget(request.caller);
     // A document that is given again tells nothing new.
-    if (!principal || view?.head.reply || (view && response.status !== 200)) return response;
+    if (!principal || unobserved || view?.head.reply || (view && response.status !== 200)) return response;
     return observe(observations, principal.owner, request, response, view);
   };
 
-  /** For a watch that began offline and goes on: from a shared view or the server, and never from the past again. */
-  readonly online: Handler = async (request) => (await this.#online(request)).response;
-
-  async #route(request: ApiRequest): Promise<RoutedResponse> {
-    if (!isRead(request)) return { response: await this.#parts.upstream(request) };
+  /** A read is answered online. Only where the link is down, or the server fails at it, is it answered offline. */
+  async #route(request: ApiRequest, next: Handler): Promise<RoutedResponse> {
+    const { principals, permissions } = this.#parts;
     const kept = isKeptRead(request);
-    let answer: RoutedResponse;
+    let routed: RoutedResponse;
     try {
-      answer = await this.#online(request);
+      routed = await this.#online(request, next);
     } catch (error) {
       const reason = error instanceof UnreachableError ? 'link down' : failsNode(request, error) && 'server error';
-      const remembered = kept && reason && (await this.#offline(request, reason));
+      const remembered = kept && reason && (await this.#offline(request, next, reason));
       if (!remembered) throw error;
       return remembered;
     }
-    if (!kept || !isServerFailure(request, answer.response)) return answer;
-    const failed = { response: await bufferResponse(answer.response) };
+    if (!kept || !isServerFailure(request, routed.response)) return routed;
+    const failed = { response: await bufferResponse(routed.response) };
     // A caller that has lost its rights must not get past the server by making it fail.
-    const allowed =
-      this.#parts.policy.principals.known(request) && (await this.#parts.permissions.survivesFailure(request));
-    return (allowed && (await this.#offline(request, 'server error'))) || failed;
+    const allowed = principals.known(request) && (await permissions.survivesFailure(request));
+    return (allowed && (await this.#offline(request, next, 'server error'))) || failed;
   }
 
-  async #online(request: ApiRequest): Promise<RoutedResponse> {
-    const { views, policy, sharing, upstream } = this.#parts;
+  /** From a shared view where one can answer, and otherwise from the server. */
+  async #online(request: ApiRequest, next: Handler): Promise<RoutedResponse> {
+    const { views, principals, sharing } = this.#parts;
     const offered = request.rehearsal ? 'rehearsal' : sharing.serve(request);
     const shared = typeof offered === 'string' ? offered : await offered;
     if (typeof shared !== 'string') {
       this.routes.series('shared', 'in step').value++;
       return shared;
     }
-    const response = await upstream(request);
+    const response = await next(request);
     this.routes.series('upstream', shared).value++;
-    const refused =
-      response.status === 403 && request.caller.kind === 'token' && (await policy.principals.identify(request));
+    const refused = response.status === 403 && request.caller.kind === 'token' && (await principals.identify(request));
     if (refused) withdraw(views, refused.owner, request);
     return { response };
   }
 
-  async #offline(request: ApiRequest, reason: 'link down' | 'server error'): Promise<RoutedResponse | undefined> {
-    const { policy, offline } = this.#parts;
-    const principal = policy.principals.known(request);
+  /** From the principal's views. A watch goes on online once the link is back. */
+  async #offline(
+    request: ApiRequest,
+    next: Handler,
+    reason: 'link down' | 'server error',
+  ): Promise<RoutedResponse | undefined> {
+    const { principals, policy, offline, clock } = this.#parts;
+    const principal = principals.known(request);
     const selected = principal !== undefined && policy.selects(principal, request.agent);
     const isCached = (agent: string): boolean => selected || policy.selects(principal as Principal, agent);
-    const answer = principal && (await offline.answer(request, principal, isCached));
-    if (request.rehearsal) return answer;
-    if (answer) {
+    const resume: Handler = async (rest) => (await this.#online(rest, next)).response;
+    const routed = principal && (await offline.answer(request, principal.owner, isCached, resume));
+    if (request.rehearsal) return routed;
+    if (routed) {
       this.hits++;
       this.routes.series('offline', reason).value++;
-    } else this.misses.note(request, selected ? 'not in the cache' : 'agent or caller is not cached');
-    return answer;
+    } else this.misses.note(request, selected ? 'not in the cache' : 'agent or caller is not cached', clock.date());
+    return routed;
   }
 }
 
@@ -132,8 +139,8 @@ function isServerFailure({ verb, options }: ApiRequest, { status }: ApiResponse)
 }
 
 /** The server has refused this read. Its caller loses each view that could answer it, under whichever agent. */
-export function withdraw(views: Views, owner: string, request: ApiRequest): void {
-  const asked = queryOf(request);
+function withdraw(views: Views, owner: string, request: ApiRequest): void {
+  const asked = request.query;
   const [path] = splitUrl(request.url);
   const couldAnswer = ({ verb, scope, request: document }: ViewKey): boolean => {
     // RBAC has rules of their own for a subresource and for a URL that is no resource. Only documents hold those.

@@ -1,6 +1,6 @@
 import type { Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
 import { requestFor } from '../cache/gc/prefetch.ts';
-import { KUBELET } from '../cache/views/pod-list.ts';
+import { KUBELET } from '../cache/views/view-key.ts';
 import { podsWithTokens } from '../journal/tokens.ts';
 import type { Handler } from '../kube/handler.ts';
 import { HUB_AGENT, ownRequest } from '../kube/own-request.ts';

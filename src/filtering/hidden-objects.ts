@@ -4,7 +4,7 @@ import { compareVersions } from '../kube/resource-version.ts';
 import { WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import type { Tables } from './chain-versions.ts';
-import { fingerprintOf, queryOf } from './fingerprint.ts';
+import { fingerprintOf } from './fingerprint.ts';
 
 /** An object's key, and the resourceVersion from which it has been hidden. */
 export type Hidden = readonly [key: string, since: string];
@@ -92,5 +92,5 @@ export class HiddenObjects {
 }
 
 function prefixOf(chain: Chain, request: ApiRequest): string {
-  return `${fingerprintOf([chain.fingerprint, queryOf(request)])} `;
+  return `${fingerprintOf([chain.fingerprint, request.query])} `;
 }

@@ -1,7 +1,7 @@
 import type { ApiRequest } from '../kube/handler.ts';
 import { compareVersions } from '../kube/resource-version.ts';
 import type { Tables } from './chain-versions.ts';
-import { fingerprintOf, queryOf } from './fingerprint.ts';
+import { fingerprintOf } from './fingerprint.ts';
 
 /** The client may have been at either of two places, so it has to list again. */
 export const AMBIGUOUS = 'ambiguous';
@@ -64,5 +64,5 @@ export class ResumePoints {
 }
 
 function clientOf(request: ApiRequest): string {
-  return fingerprintOf([request.caller, request.agent, queryOf(request)]);
+  return fingerprintOf([request.caller, request.agent, request.query]);
 }

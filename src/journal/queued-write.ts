@@ -3,7 +3,8 @@ import { type ApiResponse, header } from '../kube/handler.ts';
 import { pathOf, type Target } from '../kube/request.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
-import { objectIn, type Write } from './write.ts';
+import { objectIn } from '../wire/framing.ts';
+import type { Write } from './write.ts';
 
 /** An Event's create or patch, in the form in which it waits on disk. */
 export interface QueuedWrite {

@@ -7,9 +7,9 @@ import type { Target } from '../kube/request.ts';
 import type { Store, Table } from '../store/store.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
-import { bufferResponse } from '../wire/framing.ts';
+import { bufferResponse, objectIn } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { objectIn, orElse } from './write.ts';
+import { orElse } from './write.ts';
 
 interface Saved {
   readonly pod: string;
@@ -59,7 +59,7 @@ export class TokenReplay {
     };
     recall();
     this.#saved.onRestore(recall);
-    principals.pods.onGone(() => {
+    principals.pods.onChange(() => {
       for (const [key, { pod }] of this.#saved.entries()) if (!principals.pods.has(pod)) this.#saved.delete(key);
     });
   }
@@ -83,7 +83,7 @@ export class TokenReplay {
       if (response.status === 404) this.#saved.delete(key);
       if (response.status !== 201) return response;
       const whole = await bufferResponse(response);
-      this.#principals.clock.set(whole.headers);
+      this.#principals.serverClock.set(whole.headers);
       const answer = readTokenRequest(whole)?.value;
       if (answer) this.#save(key, target, asked.value, answer);
       return whole;
@@ -96,7 +96,7 @@ export class TokenReplay {
     const { audiences = [] } = answer.spec;
     if (!answer.status?.token) return;
     this.#principals.pods.grace(pod);
-    this.#saved.set(key, { pod, at: this.#principals.clock.now(), answer });
+    this.#saved.set(key, { pod, at: this.#principals.serverClock.now(), answer });
 
     const accepted = this.#audiences.get('api') ?? [];
     if (asked.spec.audiences?.length) {
@@ -128,7 +128,7 @@ export class TokenReplay {
       headers: {
         'content-type': contentTypeOf(asked.object.encoding),
         'cache-status': 'outpost; hit',
-        age: String(Math.max(0, Math.floor((this.#principals.clock.now() - saved.at) / 1000))),
+        age: String(Math.max(0, Math.floor((this.#principals.serverClock.now() - saved.at) / 1000))),
       },
       body: tokenFields.write(asked.object, asked.value, answer).standalone(),
     };

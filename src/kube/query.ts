@@ -1,30 +1,5 @@
-import type { RequestInfo, Resource } from './request.ts';
-import { implies, type Selectors } from './selectors.ts';
-
-/** Which objects a read asks for. A part that does not narrow it is "". */
-export interface Query extends Resource, Selectors {
-  readonly namespace: string;
-  readonly name: string;
-}
-
-const NO_RESOURCE = { group: '', version: '', resource: '', namespace: '', name: '' };
-/** How kubelet asks for each ConfigMap and Secret. */
-const BY_NAME = /^metadata\.name==?([^,=\\]+)$/;
-
-export function queryOf({ verb, target, options }: RequestInfo): Query {
-  const { group, version, resource, namespace, name } = target ?? NO_RESOURCE;
-  const { labelSelector, fieldSelector } = verb === 'get' ? { labelSelector: '', fieldSelector: '' } : options;
-  const selected = name === '' ? BY_NAME.exec(fieldSelector)?.[1] : undefined;
-  return {
-    group,
-    version,
-    resource,
-    namespace,
-    name: selected ?? name,
-    labelSelector,
-    fieldSelector: selected ? '' : fieldSelector,
-  };
-}
+import type { Query, Resource } from './request.ts';
+import { implies } from './selectors.ts';
 
 /** Whether it is certain that `wide` holds every object that `narrow` asks for. Both are of one resource. */
 export function covers(wide: Query, narrow: Query): boolean {

@@ -1,4 +1,5 @@
 import { parseDuration } from './duration.ts';
+import type { Selectors } from './selectors.ts';
 import { StatusError } from './status.ts';
 
 export type Verb = 'get' | 'list' | 'watch' | 'create' | 'update' | 'patch' | 'delete' | 'deletecollection' | 'other';
@@ -45,6 +46,7 @@ export interface RequestInfo {
   /** Absent for discovery, `/version`, `/healthz` and the like. */
   readonly target: Target | undefined;
   readonly options: ReadOptions;
+  readonly query: Query;
 }
 
 const VERBS = new Map<string, Verb>([
@@ -73,7 +75,32 @@ export function parseRequestInfo(method: string, url: string): RequestInfo {
   else if (verb === 'get' && target?.name === '') verb = parseFlag(params?.get('watch')) ? 'watch' : 'list';
   else if (verb === 'delete' && target?.name === '') verb = 'deletecollection';
   const options = query === '' ? NO_OPTIONS : readOptions(path, params, params ?? new URLSearchParams(query));
-  return { method, url, verb, target, options };
+  return { method, url, verb, target, options, query: queryOf(verb, target, options) };
+}
+
+/** Which objects a read asks for. A part that does not narrow it is "". */
+export interface Query extends Resource, Selectors {
+  readonly namespace: string;
+  readonly name: string;
+}
+
+const NO_RESOURCE = { group: '', version: '', resource: '', namespace: '', name: '' };
+/** How kubelet asks for each ConfigMap and Secret. */
+const BY_NAME = /^metadata\.name==?([^,=\\]+)$/;
+
+function queryOf(verb: Verb, target: Target | undefined, options: ReadOptions): Query {
+  const { group, version, resource, namespace, name } = target ?? NO_RESOURCE;
+  const { labelSelector, fieldSelector } = verb === 'get' ? { labelSelector: '', fieldSelector: '' } : options;
+  const selected = name === '' ? BY_NAME.exec(fieldSelector)?.[1] : undefined;
+  return {
+    group,
+    version,
+    resource,
+    namespace,
+    name: selected ?? name,
+    labelSelector,
+    fieldSelector: selected ? '' : fieldSelector,
+  };
 }
 
 export function splitUrl(url: string): [path: string, query: string] {

@@ -1,13 +1,45 @@
+import { Notifier } from '../base/notifier.ts';
+import type { Store } from '../store/store.ts';
+import type { RawObject } from '../wire/raw-object.ts';
+import { type PodReferences, referencesOf } from './references.ts';
+
 /** A pod may outlive its object for a moment, and kubelet may ask for its token before the hub has noted it. */
 const GRACE_SECONDS = 30;
 const MAX_GRACED = 1024;
 
-/** Which pods are on this node, for whatever is kept on their behalf. */
-export class NodePods {
+/** The pods on this node, for whatever is kept on their behalf. It notifies when `has` may deny one that it did not. */
+export class NodePods extends Notifier {
   #listed: ReadonlySet<string> | undefined;
   /** The seconds that each has left. They pass only with a current list, so an outage costs no pod its token. */
   readonly #graced = new Map<string, number>();
-  readonly #listeners: (() => void)[] = [];
+  /** By uid and resourceVersion. */
+  #references = new Map<string, PodReferences>();
+  /** When each pod came, as the views' `sequence`. Each figure errs towards the past, which keeps more. */
+  readonly #arrivals: Map<string, number>;
+  readonly #startedAt: number;
+  /** The sequence when the pods were last looked at. 0 before the first look, as a pod may have been there for long. */
+  #lookedAt = 0;
+
+  constructor(store: Store, sequence: number) {
+    super();
+    this.#arrivals = store.table('pod-arrivals');
+    this.#startedAt = sequence;
+  }
+
+  /** What each pod of the last `read` refers to. */
+  get references(): PodReferences[] {
+    return [...this.#references.values()];
+  }
+
+  /** Takes kubelet's list. Only the pods that have changed are decoded. */
+  read(pods: readonly RawObject[]): void {
+    this.#references = new Map(
+      pods.map((pod) => {
+        const key = `${pod.meta.uid} ${pod.meta.resourceVersion}`;
+        return [key, this.#references.get(key) ?? referencesOf(pod)];
+      }),
+    );
+  }
 
   get listed(): boolean {
     return this.#listed !== undefined;
@@ -28,7 +60,7 @@ export class NodePods {
       else gone = this.#graced.delete(uid);
     }
     for (const uid of before ?? []) if (!uids.has(uid)) this.grace(uid);
-    if (gone) this.sweep();
+    if (gone) this.notify();
   }
 
   /** Counts the pod as here for a short while, whatever the list says. */
@@ -39,41 +71,20 @@ export class NodePods {
     // With a dead disk no list ever comes. The pods that are still here are among those that asked last.
     this.#graced.delete(this.#graced.keys().next().value as string);
     this.#listed ??= new Set();
-    this.sweep();
+    this.notify();
   }
 
-  /** The listener forgets what it keeps for pods that `has` now denies. */
-  onGone(listener: () => void): void {
-    this.#listeners.push(listener);
-  }
-
-  sweep(): void {
-    for (const listener of this.#listeners) listener();
-  }
-}
-
-/** When each of the node's pods came, as the views' `sequence`. Each figure errs towards the past, which keeps more. */
-export class Arrivals {
-  readonly #table: Map<string, number>;
-  /** The sequence when the pods were last looked at. 0 before the first look, as a pod may have been there for long. */
-  #lookedAt = 0;
-  readonly #startedAt: number;
-
-  constructor(table: Map<string, number>, sequence: number) {
-    this.#table = table;
-    this.#startedAt = sequence;
-  }
-
-  /** Takes the pods that are on the node at this sequence, and returns the earliest arrival among them. */
-  earliest(uids: ReadonlySet<string>, sequence: number): number {
-    for (const uid of this.#table.keys()) if (!uids.has(uid)) this.#table.delete(uid);
+  /** The earliest arrival among the pods of the last `keep`, which were on the node at this sequence. */
+  earliestArrival(sequence: number): number {
+    const uids = this.#listed ?? new Set<string>();
+    for (const uid of this.#arrivals.keys()) if (!uids.has(uid)) this.#arrivals.delete(uid);
     for (const uid of uids) {
-      const known = this.#table.get(uid);
-      if (known === undefined) this.#table.set(uid, this.#lookedAt);
+      const known = this.#arrivals.get(uid);
+      if (known === undefined) this.#arrivals.set(uid, this.#lookedAt);
       // Not every confirmation is saved, so this run may count on from less than the last one had reached.
-      else if (this.#lookedAt === 0 && known > this.#startedAt) this.#table.set(uid, this.#startedAt);
+      else if (this.#lookedAt === 0 && known > this.#startedAt) this.#arrivals.set(uid, this.#startedAt);
     }
     this.#lookedAt = sequence;
-    return Math.min(...this.#table.values());
+    return Math.min(...this.#arrivals.values());
   }
 }

@@ -93,7 +93,7 @@ export class ClientExchange implements OpenRequest, Holder {
       const { signal } = this.#controller;
       if (this.#closed || signal.aborted) return;
 
-      const { verb, target, options } = question;
+      const { verb, target, options, query } = question;
       const meter = this.#account;
       const hasBody = !upgrade && (length === undefined ? chunked || bodyFollows : length > 0);
       const limit = passesBy ? Number.POSITIVE_INFINITY : LIMITS.bodyBytes;
@@ -106,6 +106,7 @@ export class ClientExchange implements OpenRequest, Holder {
         verb,
         target,
         options,
+        query,
         headers,
         body,
         agent,

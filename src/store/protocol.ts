@@ -1,3 +1,5 @@
+import { join } from 'node:path';
+
 /** What the store's two threads say to each other. */
 
 export interface StoreOptions {
@@ -6,6 +8,15 @@ export interface StoreOptions {
   readonly keyFile?: string;
   /** Beside a hub that may be running: create nothing, and never set a file aside. */
   readonly guest?: boolean;
+}
+
+export interface StoreLocation {
+  readonly rootDir: string;
+  readonly cacheKeyFile?: string;
+}
+
+export function storeOptions({ rootDir, cacheKeyFile }: StoreLocation): StoreOptions {
+  return { directory: join(rootDir, 'cache'), keyFile: cacheKeyFile };
 }
 
 /** A view's description. The store keeps it whole, and reads only this. */

@@ -1,11 +1,12 @@
 import { pipeline } from 'node:stream';
 import { createGunzip, gunzipSync } from 'node:zlib';
 import { type Body, type Meter, readBody } from '../kube/body.ts';
-import { type ApiResponse, header } from '../kube/handler.ts';
+import { type ApiResponse, type Headers, header } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
 import { type Encoding, formatOf } from './encoding.ts';
 import { ListBody } from './list.ts';
 import { MAX_HELD_BYTES, malformed } from './malformed.ts';
+import { type RawObject, readObject } from './raw-object.ts';
 import { WatchBody } from './watch.ts';
 import { splitWatch } from './watch-splitter.ts';
 
@@ -103,5 +104,18 @@ async function* gunzip(body: Body, chunkSize: number, meter: Meter | undefined):
     throw (error as NodeJS.ErrnoException).code?.startsWith?.('Z_') ? malformed('its gzip stream is damaged') : error;
   } finally {
     meter?.hold(inflater, 0);
+  }
+}
+
+/** Undefined where the hub cannot read the body. */
+export function objectIn<T>(
+  message: { headers: Headers; body: Buffer },
+  read: (object: RawObject) => T,
+): T | undefined {
+  const format = formatOf(header(message.headers, 'content-type'));
+  try {
+    return format && read(readObject(format.encoding, message.body));
+  } catch {
+    return undefined;
   }
 }

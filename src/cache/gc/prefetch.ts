@@ -7,8 +7,8 @@ import { nameOfReference, type PodReference } from '../../pods/references.ts';
 import { contentTypeOf } from '../../wire/encoding.ts';
 import { fields } from '../../wire/fields.ts';
 import { bufferResponse } from '../../wire/framing.ts';
-import { isKubelets, KUBELET } from '../views/pod-list.ts';
-import type { View } from '../views/view.ts';
+import { isStale, type View } from '../views/view.ts';
+import { isKubelet, KUBELET } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 
 /** For what the node may only get, and for what cannot change without being made anew. */
@@ -18,10 +18,10 @@ const PATIENCE_SECONDS = 10;
 const REQUEST_TIMEOUT_MS = 60_000;
 const immutability = fields<{ immutable?: boolean }>(['immutable']);
 
-interface Duty {
+interface Prefetch {
   /** In seconds of time online. */
   due: number;
-  following?: AbortController;
+  watching?: AbortController;
 }
 
 /** The request by which kubelet reads it. */
@@ -39,7 +39,7 @@ export function requestFor({ resource, namespace, name }: PodReference, signal: 
 export class Prefetcher {
   readonly #views: Views;
   readonly #recorded: Handler;
-  readonly #duties = new Map<string, Duty>();
+  readonly #prefetches = new Map<string, Prefetch>();
 
   constructor(views: Views, recorded: Handler) {
     this.#views = views;
@@ -47,52 +47,53 @@ export class Prefetcher {
   }
 
   async reconcile(references: ReadonlyMap<string, PodReference>): Promise<void> {
-    for (const [name, duty] of this.#duties) {
+    for (const [name, prefetch] of this.#prefetches) {
       if (references.has(name)) continue;
-      duty.following?.abort();
-      this.#duties.delete(name);
+      prefetch.watching?.abort();
+      this.#prefetches.delete(name);
     }
-    for (const reference of references.values()) await this.#tendOne(reference);
+    for (const reference of references.values()) await this.#reconcileOne(reference);
   }
 
   close(): void {
-    for (const { following } of this.#duties.values()) following?.abort();
+    for (const { watching } of this.#prefetches.values()) watching?.abort();
   }
 
-  async #tendOne(reference: PodReference): Promise<void> {
+  async #reconcileOne(reference: PodReference): Promise<void> {
     const now = this.#views.onlineSeconds;
     const query = { group: '', version: 'v1', ...reference, labelSelector: '', fieldSelector: '' };
     const views = this.#views.index
       .near(KUBELET, query)
-      .filter((view) => isKubelets(view) && view.head.subject.scope.name === reference.name);
-    const duty = this.#duties.get(nameOfReference(reference)) ?? { due: now + PATIENCE_SECONDS };
-    this.#duties.set(nameOfReference(reference), duty);
-    const watchers = views.reduce((sum, { id }) => sum + this.#views.watchers(id), 0);
-    if (watchers > Number(duty.following !== undefined)) {
-      duty.following?.abort();
-      Object.assign(duty, { following: undefined, due: now + PATIENCE_SECONDS + 1 });
+      .filter((view) => isKubelet(view.head.subject) && view.head.subject.scope.name === reference.name);
+    const prefetch = this.#prefetches.get(nameOfReference(reference)) ?? { due: now + PATIENCE_SECONDS };
+    this.#prefetches.set(nameOfReference(reference), prefetch);
+    const watchers = views.reduce((sum, { id }) => sum + this.#views.feeds.watchers(id), 0);
+    if (watchers > Number(prefetch.watching !== undefined)) {
+      prefetch.watching?.abort();
+      Object.assign(prefetch, { watching: undefined, due: now + PATIENCE_SECONDS + 1 });
     }
-    const known = views.filter(({ head }) => !head.behind).sort((a, b) => b.head.sequence - a.head.sequence)[0];
-    if (!known) duty.due = Math.min(duty.due, now + POLL_SECONDS / 10);
-    if (duty.following || now < duty.due || !this.#views.saving) return;
-    duty.due = now + POLL_SECONDS;
-    if (known?.head.subject.verb === 'list' && !(await this.#isImmutable(known))) this.#follow(reference, known, duty);
+    const known = views.filter((view) => !isStale(view)).sort((a, b) => b.head.sequence - a.head.sequence)[0];
+    if (!known) prefetch.due = Math.min(prefetch.due, now + POLL_SECONDS / 10);
+    if (prefetch.watching || now < prefetch.due || !this.#views.saving) return;
+    prefetch.due = now + POLL_SECONDS;
+    if (known?.head.subject.verb === 'list' && !(await this.#isImmutable(known)))
+      this.#watch(reference, known, prefetch);
     else {
       const request = requestFor(reference, AbortSignal.timeout(REQUEST_TIMEOUT_MS));
       void this.#recorded(request)
         .then(bufferResponse)
-        .catch(() => Object.assign(duty, { due: now + PATIENCE_SECONDS }));
+        .catch(() => Object.assign(prefetch, { due: now + PATIENCE_SECONDS }));
     }
   }
 
-  #follow(reference: PodReference, { head }: View, duty: Duty): void {
-    const following = new AbortController();
-    const { signal } = following;
+  #watch(reference: PodReference, { head }: View, prefetch: Prefetch): void {
+    const watching = new AbortController();
+    const { signal } = watching;
     const stop = (): void => {
-      following.abort();
-      duty.following = undefined;
+      watching.abort();
+      prefetch.watching = undefined;
     };
-    duty.following = following;
+    prefetch.watching = watching;
     const accept = contentTypeOf(head.subject.encoding ?? 'protobuf');
     const what = { url: requestFor(reference, signal).url, accept, resumeFrom: head.resourceVersion, signal };
     const asKubelet: Handler = (request) => this.#recorded({ ...request, agent: KUBELET.agent, waitForLink: true });

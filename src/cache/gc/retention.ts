@@ -1,8 +1,8 @@
 import { NODE } from '../../auth/principal.ts';
 import { nameOfReference } from '../../pods/references.ts';
-import { isKubelets } from '../views/pod-list.ts';
 import type { View } from '../views/view.ts';
 import { join } from '../views/view-index.ts';
+import { isKubelet } from '../views/view-key.ts';
 
 const UNUSED_SECONDS = 24 * 3600;
 /** Long enough for a pod to be replaced by one that needs the same. */
@@ -27,7 +27,7 @@ export interface InUse {
 
 export function isInUse(view: View, { objects, users, hasVolumes }: InUse): boolean {
   const { user, scope } = view.head.subject;
-  if (!isKubelets(view)) return users.has(user);
+  if (!isKubelet(view.head.subject)) return users.has(user);
   // kubelet gets it once, at its start, and registers no CSI driver without it.
   if (scope.resource === 'csinodes') return true;
   // kubelet gets one to mount a CSI volume. Its name is a hash, which does not say for which.
@@ -42,7 +42,7 @@ export function keptForNextBoot(views: readonly View[], inUse: InUse): Set<View>
   const byResource = new Map<string, Set<View>>();
   for (const view of views) {
     const { group, resource } = view.head.subject.scope;
-    if (!isKubelets(view) || view.head.sequence <= inUse.since || isInUse(view, inUse)) continue;
+    if (!isKubelet(view.head.subject) || view.head.sequence <= inUse.since || isInUse(view, inUse)) continue;
     if (group !== '' || (resource !== 'secrets' && resource !== 'pods')) join(byResource, `${group}/${resource}`, view);
   }
   // Beside one pod that stays for years, short-lived ones would leave their objects without end.
@@ -56,8 +56,8 @@ export function keptForNextBoot(views: readonly View[], inUse: InUse): Set<View>
 /** Without kubelet's pod list nobody knows what a pod needs, so all that one might need stays. */
 export function hasExpired(view: View, inUse: InUse | undefined, onlineSeconds: number): boolean {
   const { subject, usedAt, ofPod } = view.head;
-  const forPod = isKubelets(view) ? subject.scope.name !== '' : ofPod;
-  if (inUse ? isInUse(view, inUse) : isKubelets(view) || ofPod) return false;
+  const forPod = isKubelet(view.head.subject) ? subject.scope.name !== '' : ofPod;
+  if (inUse ? isInUse(view, inUse) : isKubelet(view.head.subject) || ofPod) return false;
   const isSecret = forPod && subject.scope.resource === 'secrets' && subject.scope.group === '';
   return onlineSeconds - usedAt >= (isSecret ? SECRET_UNUSED_SECONDS : UNUSED_SECONDS);
 }
@@ -66,7 +66,7 @@ export function hasExpired(view: View, inUse: InUse | undefined, onlineSeconds: 
 export function overLimit(views: readonly View[], inUse: InUse | undefined, maxBytes: number): View[] {
   const rank = (view: View): number => {
     const relied = inUse !== undefined && isInUse(view, inUse);
-    if (isKubelets(view)) return relied || view.head.subject.scope.name === '' ? 4 : 3;
+    if (isKubelet(view.head.subject)) return relied || view.head.subject.scope.name === '' ? 4 : 3;
     return view.head.subject.owner === NODE.owner ? 2 : Number(relied);
   };
   // One that can never fit must not push all others out first.

@@ -1,5 +1,6 @@
 import { crc32 } from 'node:zlib';
-import { type ObjectRange, overlaps, type Query, storageKey } from '../../kube/query.ts';
+import { type ObjectRange, overlaps, storageKey } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { matchesLabels, parseLabelSelector, type Selectors } from '../../kube/selectors.ts';
 import { matcher } from '../../wire/matching.ts';

@@ -1,5 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
-import { overlaps, type Query, storageKey } from '../../kube/query.ts';
+import { overlaps, storageKey } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import type { Store, Table } from '../../store/store.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
@@ -44,7 +45,9 @@ export class Observations {
 
   /** Whether an answer about this scope could outdate a view, other than the one that it comes `from`. */
   matters(owner: string, query: Query, from?: View): boolean {
-    return this.#rivals(owner, query).some((head) => head !== from?.head) || this.#views.isFilling({ owner }, query);
+    return (
+      this.#rivals(owner, query).some((head) => head !== from?.head) || this.#views.feeds.isFilling({ owner }, query)
+    );
   }
 
   /** The lowest resourceVersion among the views that an answer about this scope could outdate. */
@@ -106,13 +109,15 @@ export class Observations {
     const query = { ...resource, namespace: observation.namespace, name: observation.name };
     const asStrong = known.filter((other) => implies(other, observation));
     const isOutdated = (view: View): boolean => {
-      const holder = views.holderOf(view);
+      const holder = views.index.holderOf(view);
       if (!holder || !predates(holder.head, observation)) return true;
-      return views.watchers(holder.id) === 0 && asStrong.some((other) => predates(holder.head, other));
+      return views.feeds.watchers(holder.id) === 0 && asStrong.some((other) => predates(holder.head, other));
     };
     const versioned = observation.version !== '' && asStrong.length > 0;
     return (
-      versioned && !views.isFilling({ owner }, query) && views.index.overlapping({ owner }, query).every(isOutdated)
+      versioned &&
+      !views.feeds.isFilling({ owner }, query) &&
+      views.index.overlapping({ owner }, query).every(isOutdated)
     );
   }
 
@@ -120,13 +125,13 @@ export class Observations {
     const query = { ...resource, namespace: observation.namespace, name: observation.name };
     const agrees = ({ reply }: ViewHead): boolean => observation.state === 'gone' && reply?.status === 404;
     const lacks = (head: ViewHead): boolean => !agrees(head) && predates(head, observation);
-    return this.#rivals(owner, query).some(lacks) || this.#views.isFilling({ owner }, query);
+    return this.#rivals(owner, query).some(lacks) || this.#views.feeds.isFilling({ owner }, query);
   }
 
   /** A remembered 403 says nothing about objects. */
   #rivals(owner: string, query: Query): ViewHead[] {
     return this.#views.index.overlapping({ owner }, query).flatMap((view) => {
-      const head = this.#views.holderOf(view)?.head;
+      const head = this.#views.index.holderOf(view)?.head;
       return head && head.reply?.status !== 403 ? head : [];
     });
   }

@@ -1,8 +1,8 @@
-import { objectIn } from '../../journal/write.ts';
 import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
-import { type Query, queryOf, storageKey } from '../../kube/query.ts';
+import { storageKey } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import { frameList, frameWatch } from '../../wire/framing.ts';
+import { frameList, frameWatch, objectIn } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { endsInitialEvents, readStatus, UnreadableEvent, WatchBody, type WatchEvent } from '../../wire/watch.ts';
 import { MAX_READ_BYTES, readDocument } from '../read/document.ts';
@@ -38,7 +38,7 @@ export function observe(
   from: View | undefined,
 ): ApiResponse {
   if (!request.target || !TELLING.has(request.target.subresource)) return response;
-  const query = queryOf(request);
+  const query = request.query;
   const observer = new Observer(observations, owner, request, query);
   // A view may come about while a watch is open.
   if (request.verb === 'watch' && response.status === 200) return observer.watch(response);

@@ -133,9 +133,7 @@ export function expired(encoding: Encoding, asked: string, oldest: string): Watc
   return expiredEvent(encoding, `too old resource version: ${asked} (${oldest})`);
 }
 
-/** When the watch ends, on the clock of `performance.now()`. */
-export function deadlineOf({ options }: ApiRequest): number {
-  return (
-    performance.now() + 1000 * Math.min(options.timeoutSeconds || DEFAULT_TIMEOUT_SECONDS, LONGEST_TIMEOUT_SECONDS)
-  );
+/** How long the watch lasts, in milliseconds. */
+export function timeoutOf({ options }: ApiRequest): number {
+  return 1000 * Math.min(options.timeoutSeconds || DEFAULT_TIMEOUT_SECONDS, LONGEST_TIMEOUT_SECONDS);
 }

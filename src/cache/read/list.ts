@@ -1,5 +1,6 @@
 import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
-import { type Query, storageKey } from '../../kube/query.ts';
+import { storageKey } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
 import { ListBody } from '../../wire/list.ts';

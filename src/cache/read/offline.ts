@@ -1,14 +1,18 @@
-import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
-import { covers, type Query, queryOf, storageKey } from '../../kube/query.ts';
+import type { Clock } from '../../base/clock.ts';
+import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
+import { covers, storageKey } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { qualifiedName } from '../../kube/request.ts';
 import { failure, statusResponse } from '../../kube/status.ts';
+import type { Cached } from '../../pods/references.ts';
 import { contentTypeOf, type MediaRange } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { watchResponse } from '../../wire/watch.ts';
 import type { Observation } from '../observe/observation.ts';
 import type { Observations } from '../observe/observations.ts';
-import type { RoutedResponse, View } from '../views/view.ts';
+import type { PodList } from '../views/pod-list.ts';
+import { contentOf, isStale, type RoutedResponse, type View } from '../views/view.ts';
 import {
   acceptedBy,
   documentKey,
@@ -17,14 +21,14 @@ import {
   isHubsOwn,
   isKubelet,
   isVital,
-  type Reader,
+  KUBELET,
 } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 import type { WatchCache } from '../views/watch-cache.ts';
 import { Cursor, expired } from './cursor.ts';
 import { readDocument } from './document.ts';
 import { listFrom, reaches, select, selected } from './list.ts';
-import { offlineWatch, type Uplink } from './offline-watch.ts';
+import { offlineWatch } from './offline-watch.ts';
 import { isBootList, overlaid, overlayOf } from './overlay.ts';
 import { type VersionMatch, versionMatchOf } from './version-match.ts';
 
@@ -41,10 +45,11 @@ interface Candidate {
 
 interface Asked {
   readonly request: ApiRequest;
-  readonly scope: Query;
+  readonly query: Query;
   readonly versionMatch: VersionMatch;
   readonly owner: string;
   readonly agent: string;
+  readonly resume: Handler | undefined;
 }
 
 /** What a view makes of a question: the answer, that an older view may know, or that none may be trusted. */
@@ -53,8 +58,9 @@ type Verdict = ApiResponse | 'unknown' | 'unsafe';
 export interface OfflineParts {
   readonly views: Views;
   readonly observations: Observations;
-  readonly uplink: Uplink;
-  isSafe(view: View, content: WatchCache): Promise<boolean> | boolean;
+  readonly podList: PodList;
+  readonly link: Link;
+  readonly clock: Clock;
 }
 
 /** Answers reads from views, where the answer is certain. */
@@ -65,23 +71,27 @@ export class Offline {
     this.#parts = parts;
   }
 
-  /** From the principal's views under any agent that `isCached` admits. */
+  /** As kubelet would be answered. Watches are not for it. */
+  readonly cached: Cached = async (request) => (await this.answer(request, KUBELET.owner, () => true))?.response;
+
+  /** From the principal's views under any agent that `isCached` admits. A watch goes on with `resume`. */
   async answer(
     request: ApiRequest,
-    { owner }: Pick<Reader, 'owner'>,
-    isCached: (agent: string) => boolean = () => true,
+    owner: string,
+    isCached: (agent: string) => boolean,
+    resume?: Handler,
   ): Promise<RoutedResponse | undefined> {
-    const { views, isSafe } = this.#parts;
+    const { views, podList, clock } = this.#parts;
     const versionMatch = versionMatchOf(request);
     if (!versionMatch) return undefined;
-    const asked = { request, versionMatch, scope: queryOf(request), owner, agent: request.agent };
+    const asked = { request, versionMatch, query: request.query, owner, agent: request.agent, resume };
     /** Newer views that lack the object of a get. */
     const lacking: Query[] = [];
     for (const candidate of this.#candidates(asked, isCached)) {
       const { view, holder } = candidate;
-      const covered = covers(view.head.subject.scope, asked.scope);
-      if (!covered && (request.verb !== 'get' || view.head.behind)) continue;
-      const content = view.head.behind ? undefined : (await views.content(holder)) && holder.content;
+      const covered = covers(view.head.subject.scope, asked.query);
+      if (!covered && (request.verb !== 'get' || isStale(view))) continue;
+      const content = isStale(view) ? undefined : (await views.content(holder)) && contentOf(holder);
       if (!content) return undefined;
       const newer = this.#contradicting(asked, candidate, content);
       if (newer.length > 0 && !asksForBootList(asked, holder)) continue;
@@ -90,13 +100,13 @@ export class Offline {
       else if (request.verb === 'get') verdict = this.#get(asked, candidate, content, lacking);
       else {
         const overlay = newer.length > 0 && (await overlayOf(views, holder.head.subject, newer));
-        if (!(await isSafe(holder, content)) || holder.content !== content) return undefined;
+        if (!(await podList.isSafe(holder, content)) || contentOf(holder) !== content) return undefined;
         verdict = this.#collection(asked, candidate, overlay ? overlaid(content, overlay) : content);
       }
       if (verdict === 'unsafe') return undefined;
       if (verdict === 'unknown') continue;
       if (!request.rehearsal) for (const used of [view, holder]) views.use(used);
-      const age = String(Math.max(0, Math.floor((Date.now() - holder.head.confirmedAt) / 1000)));
+      const age = String(Math.max(0, Math.floor((clock.date() - holder.head.confirmedAt) / 1000)));
       const headers = { ...verdict.headers, 'cache-status': 'outpost; hit', age };
       return { response: { ...verdict, headers }, view: holder };
     }
@@ -106,17 +116,17 @@ export class Offline {
   /** The most recently confirmed first. Among those of one state, the Accept header decides. */
   #candidates(asked: Asked, isCached: (agent: string) => boolean): Candidate[] {
     const { views } = this.#parts;
-    const { request, scope } = asked;
+    const { request, query } = asked;
     const ranges = acceptedBy(request);
-    const near = views.index.near(asked, scope).filter(({ head }) => isCached(head.subject.agent));
+    const near = views.index.near(asked, query).filter(({ head }) => isCached(head.subject.agent));
     const all: Candidate[] = [];
     for (const range of ranges) {
       const form = formOf(request, range);
       for (const view of form === 'document' ? [] : near) {
         const { subject } = view.head;
-        const holder = views.holderOf(view);
+        const holder = views.index.holderOf(view);
         const fits = subject.encoding === range.encoding && (subject.form === form || subject.form === 'objects');
-        const sameGet = request.verb === 'get' && subject.scope.namespace === scope.namespace;
+        const sameGet = request.verb === 'get' && subject.scope.namespace === query.namespace;
         if (holder && fits && (subject.verb === 'list' || sameGet)) all.push({ view, holder, range, form });
       }
     }
@@ -133,67 +143,69 @@ export class Offline {
 
   /** What the principal has seen that this view's answer would go back on. */
   #contradicting(asked: Asked, { holder, form }: Candidate, content: WatchCache): Observation[] {
-    const { request, scope, versionMatch, owner } = asked;
+    const { request, query, versionMatch, owner } = asked;
     const { head } = holder;
     const past = versionMatch.at === 'exactly' || versionMatch.at === 'after';
     if (past || isHubsOwn(asked) || head.reply?.status === 403) return [];
-    return this.#parts.observations.contradicting(owner, head, scope, () => {
+    return this.#parts.observations.contradicting(owner, head, query, () => {
       if (head.reply?.status === 200) {
         return readDocument({ ...head.reply, body: (content.get('') as RawObject).bytes }).objects;
       }
       if (head.reply) return [];
-      if (request.verb === 'get') return [content.get(storageKey(scope)) ?? []].flat();
-      return selected(content, select(head, scope, form));
+      if (request.verb === 'get') return [content.get(storageKey(query)) ?? []].flat();
+      return selected(content, select(head, query, form));
     });
   }
 
   #get(
-    { scope, versionMatch }: Asked,
+    { query, versionMatch }: Asked,
     { view, holder, form }: Candidate,
     content: WatchCache,
     lacking: Query[],
   ): Verdict {
     const granted = view.head.subject.scope;
     const selection = select(holder.head, granted, form);
-    const key = storageKey(scope);
+    const key = storageKey(query);
     const found = content.get(key);
     if (!selection || !reaches(holder.head.resourceVersion, versionMatch)) return 'unknown';
     if (found && selection.includes(key, found)) {
       // It has been deleted or changed since this view was confirmed.
-      if (lacking.some((newer) => matcher(scope, newer)?.(found) !== false)) return 'unsafe';
+      if (lacking.some((newer) => matcher(query, newer)?.(found) !== false)) return 'unsafe';
       const headers = { 'content-type': contentTypeOf(selection.encoding) };
       return { status: 200, headers, body: selection.shape(found).standalone() };
     }
-    const fits = PLAIN_NAME.test(scope.name) && fitsNamespacing(scope, content, true);
-    if (view.head.subject.verb === 'list' && covers(granted, scope) && fits) {
-      const details = { name: scope.name, group: scope.group || undefined, kind: scope.resource };
-      return statusResponse(failure(404, 'NotFound', `${qualifiedName(scope)} "${scope.name}" not found`, details));
+    const fits = PLAIN_NAME.test(query.name) && fitsNamespacing(query, content, true);
+    if (view.head.subject.verb === 'list' && covers(granted, query) && fits) {
+      const details = { name: query.name, group: query.group || undefined, kind: query.resource };
+      return statusResponse(failure(404, 'NotFound', `${qualifiedName(query)} "${query.name}" not found`, details));
     }
-    if (view.head.subject.verb === 'list' && matcher(scope, granted)) lacking.push(granted);
+    if (view.head.subject.verb === 'list' && matcher(query, granted)) lacking.push(granted);
     return 'unknown';
   }
 
   #collection(
-    { request, scope, versionMatch, owner, agent }: Asked,
+    { request, query, versionMatch, owner, agent, resume }: Asked,
     { view, holder, form, range }: Candidate,
     content: WatchCache,
   ): Verdict {
     const { head } = holder;
     const state = { content, version: head.resourceVersion };
-    const selection = select(head, scope, form);
-    if (!selection || !fitsNamespacing(scope, content, false)) return 'unknown';
+    const selection = select(head, query, form);
+    if (!selection || !fitsNamespacing(query, content, false)) return 'unknown';
     if (!reaches(state.version, versionMatch)) {
       // A position in another question's history, such as a bookmark, says nothing about this view.
       const same =
-        view === holder && covers(scope, head.subject.scope) && (agent === head.subject.agent || !isVital({ owner }));
-      if (same && !head.drifting && !request.rehearsal) this.#parts.views.markStale(view);
+        view === holder && covers(query, head.subject.scope) && (agent === head.subject.agent || !isVital({ owner }));
+      const provable = !head.drifting && !request.rehearsal && !this.#parts.views.isPinned(view);
+      if (same && provable) this.#parts.views.markStale(view);
       if (versionMatch.at !== 'after') return 'unsafe';
     }
     if (request.verb === 'list') return listFrom(state, selection, versionMatch, request) ?? 'unknown';
     if (state.version === '') return 'unknown';
     const cursor = Cursor.open(state, selection, versionMatch, request);
     const { encoding } = selection;
-    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, this.#parts.uplink));
+    const { link, clock } = this.#parts;
+    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, { link, clock, resume }));
     return watchResponse(encoding, [expired(encoding, request.options.resourceVersion, content.historyFrom)]);
   }
 }
@@ -205,11 +217,11 @@ export class Offline {
 function ownFirst(asked: Asked, candidates: Candidate[]): Candidate[] {
   if (!isKubelet(asked) && !isHubsOwn(asked)) return candidates;
   const own = candidates.filter(({ view }) => view.head.subject.agent === asked.agent);
-  return own.length > 0 || asked.scope.resource === 'pods' ? own : candidates;
+  return own.length > 0 || asked.query.resource === 'pods' ? own : candidates;
 }
 
 function asksForBootList(asked: Asked, { head: { subject } }: View): boolean {
-  return asked.request.verb !== 'get' && isKubelet(asked) && isBootList(subject) && covers(asked.scope, subject.scope);
+  return asked.request.verb !== 'get' && isKubelet(asked) && isBootList(subject) && covers(asked.query, subject.scope);
 }
 
 function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Candidate): number {

@@ -2,6 +2,7 @@ import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
 import { frameList } from '../../wire/framing.ts';
 import type { ListHead } from '../../wire/list.ts';
 import { METADATA_ONLY, type TypeMeta } from '../../wire/raw-object.ts';
+import type { Description } from '../views/view.ts';
 import { idOf, isVital, type ViewKey } from '../views/view-key.ts';
 import type { Listing, Views } from '../views/views.ts';
 
@@ -43,10 +44,9 @@ export class ListRecorder {
       },
       abandoned: listing.discard,
       end: (head): void => {
-        const { resourceVersion } = head;
         if (!named || !isForm(viewKey, itemType(head))) listing.discard();
         else if (head.continue !== '') this.#keep(id, { listing, token: head.continue, vital: isVital(viewKey) });
-        else listing.commit({ resourceVersion, type: type?.kind ? type : itemType(head), listKind: head.type.kind });
+        else listing.commit(describeList(head, type));
       },
     });
     return { ...framed, body };
@@ -73,6 +73,11 @@ export function isForm({ form }: ViewKey, { kind }: TypeMeta): boolean {
   return (
     kind !== '' && kind !== 'Status' && kind !== 'Table' && (kind === METADATA_ONLY.kind) === (form === 'metadata')
   );
+}
+
+/** `type` is that of its first item, if it has any. */
+export function describeList(head: ListHead, type: TypeMeta | undefined): Description {
+  return { resourceVersion: head.resourceVersion, type: type?.kind ? type : itemType(head), listKind: head.type.kind };
 }
 
 function itemType({ type }: ListHead): TypeMeta {

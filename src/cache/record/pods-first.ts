@@ -1,26 +1,31 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { ApiRequest, Stage } from '../../kube/handler.ts';
-import { queryOf } from '../../kube/query.ts';
+import type { Clock } from '../../base/clock.ts';
+import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
 import type { Store } from '../../store/store.ts';
 import { ListBody } from '../../wire/list.ts';
 import { endsInitialEvents, WatchBody, type WatchEvent } from '../../wire/watch.ts';
-import { KUBELET, type PodList, selectsNodesPods } from '../views/pod-list.ts';
+import type { PodList } from '../views/pod-list.ts';
+import { KUBELET, selectsNodesPods } from '../views/view-key.ts';
 
 /** The longest that a slow disk may delay a pod's start or end, and a list, which holds up all pods. */
 const HOLD_MS = { event: 3000, list: 750 };
 const POLL_MS = 20;
 
 /**
- * The stage that tells kubelet of a new or deleted pod only once the stored list has that change. Otherwise a loss of
- * power could leave kubelet with a pod that the list lacks, and such a list is not served. It goes above the recorder.
+ * Tells kubelet of a new or deleted pod only once the stored list has that change. Otherwise a loss of
+ * power could leave kubelet with a pod that the list lacks, and such a list is not served.
  */
-export function savingPodsFirst(pods: PodList, store: Store): Stage {
+export function podsFirst(
+  pods: PodList,
+  store: Store,
+  clock: Clock,
+): (request: ApiRequest, response: ApiResponse) => ApiResponse {
   /** The list did not catch up in time. Until it does, waiting would only delay every pod. */
   let lagging = false;
 
   async function hold(resourceVersion: string, uids: string[], kind: keyof typeof HOLD_MS): Promise<void> {
-    const deadline = performance.now() + HOLD_MS[kind];
-    const left = (): number => (store.problem ? 0 : deadline - performance.now());
+    const deadline = clock.now() + HOLD_MS[kind];
+    const left = (): number => (store.problem ? 0 : deadline - clock.now());
     // After a gap in the watch the recorder is listing the pods again.
     while (!pods.hasReached(resourceVersion) && !lagging && left() > 0) await sleep(POLL_MS);
     lagging = !pods.hasReached(resourceVersion);
@@ -62,20 +67,17 @@ export function savingPodsFirst(pods: PodList, store: Store): Stage {
     }
   }
 
-  return (next) => (request) => {
-    if (!isKubeletsPodRead(request)) return next(request);
-    return next(request).then((response) => {
-      const { body } = response;
-      if (body instanceof ListBody) return { ...response, body: heldList(body) };
-      if (!(body instanceof WatchBody)) return response;
-      const events = heldEvents(body.events, request.options.sendInitialEvents === true);
-      return { ...response, body: new WatchBody(body.encoding, events) };
-    });
+  return (request, response) => {
+    const { body } = response;
+    if (body instanceof ListBody) return { ...response, body: heldList(body) };
+    if (!(body instanceof WatchBody)) return response;
+    const events = heldEvents(body.events, request.options.sendInitialEvents === true);
+    return { ...response, body: new WatchBody(body.encoding, events) };
   };
 }
 
-function isKubeletsPodRead(request: ApiRequest): boolean {
+export function isKubeletsPodRead(request: ApiRequest): boolean {
   const { caller, agent, verb, target } = request;
   if (target?.resource !== 'pods' || caller.kind !== 'node' || agent !== KUBELET.agent) return false;
-  return (verb === 'list' || verb === 'watch') && selectsNodesPods(queryOf(request));
+  return (verb === 'list' || verb === 'watch') && selectsNodesPods(request.query);
 }

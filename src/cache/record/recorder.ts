@@ -1,41 +1,56 @@
-import type { Principal } from '../../auth/principals.ts';
+import type { Principal } from '../../auth/principal.ts';
+import type { Principals } from '../../auth/principals.ts';
+import type { Clock } from '../../base/clock.ts';
 import { listFor } from '../../client/relist.ts';
-import { objectIn } from '../../journal/write.ts';
 import { type ApiRequest, type ApiResponse, type Handler, header, type Stage } from '../../kube/handler.ts';
-import { type Query, queryOf } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
+import type { Store } from '../../store/store.ts';
 import { formatOf } from '../../wire/encoding.ts';
-import { frameWatch } from '../../wire/framing.ts';
+import { frameWatch, objectIn } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { WatchBody, type WatchEvent } from '../../wire/watch.ts';
 import type { CachePolicy } from '../policy.ts';
 import { MAX_READ_BYTES } from '../read/document.ts';
 import { versionMatchOf } from '../read/version-match.ts';
 import type { RelistBackOff } from '../views/feeds.ts';
+import type { PodList } from '../views/pod-list.ts';
 import type { View } from '../views/view.ts';
 import { acceptedBy, formOf, idOf, isKeptRead, type Reader, type ViewKey, viewKeyOf } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 import { ListRecorder } from './lists.ts';
+import { isKubeletsPodRead, podsFirst } from './pods-first.ts';
 import { recordObject, recordVerbatim, type Whole, whenWhole } from './replies.ts';
 import { recordWatch } from './watches.ts';
 
+export interface RecorderParts {
+  readonly store: Store;
+  readonly views: Views;
+  readonly principals: Principals;
+  readonly policy: CachePolicy;
+  readonly podList: PodList;
+  readonly relists: RelistBackOff;
+  readonly clock: Clock;
+}
+
 /** The stage that keeps what the server says to cached callers. */
-export function recording(views: Views, policy: CachePolicy, relists: RelistBackOff): Stage {
+export function recording({ store, views, principals, policy, podList, relists, clock }: RecorderParts): Stage {
+  const savingPodsFirst = podsFirst(podList, store, clock);
   const lists = new ListRecorder(views);
   return (next) => {
     async function read(request: ApiRequest): Promise<ApiResponse> {
       const askedAt = views.sequence;
-      const [response, identity] = await Promise.all([next(request), policy.principals.identify(request)]);
-      if (!identity) return response;
-      if (request.verb === 'watch') return watch(request, identity, response, askedAt);
-      const owner = policy.ownerOf(request, identity);
-      if (!owner) return response;
-      const viewKey = subjectFor(owner, request, response);
+      const [response, principal] = await Promise.all([next(request), principals.identify(request)]);
+      if (!principal) return response;
+      if (request.verb === 'watch') return watch(request, principal, response, askedAt);
+      const reader = policy.readerOf(request, principal);
+      if (!reader) return response;
+      const viewKey = keyFor(reader, request, response);
       if (response.status === 200) return record(viewKey, request, response, askedAt);
       if (request.verb !== 'get' || (response.status !== 403 && response.status !== 404)) return response;
       // kubelet exits on a 404 for its CSINode that it cannot answer with a create. It survives a 503.
       if (request.caller.kind !== 'node') return recordVerbatim(views, viewKey, response, askedAt);
-      if (response.status === 404) forget(owner, viewKey.scope);
+      if (response.status === 404) forget(reader, viewKey.scope);
       return response;
     }
 
@@ -44,7 +59,7 @@ export function recording(views: Views, policy: CachePolicy, relists: RelistBack
       const { continue: page, resourceVersion } = request.options;
       const past = page === '' && versionMatchOf(request)?.at === 'exactly';
       const isLater = (view: View): boolean =>
-        compareVersions(views.holderOf(view)?.head.resourceVersion ?? '', resourceVersion) > 0;
+        compareVersions(views.index.holderOf(view)?.head.resourceVersion ?? '', resourceVersion) > 0;
       if (past && views.index.overlapping(viewKey, viewKey.scope).some(isLater)) return response;
       if (viewKey.form === 'document') return recordVerbatim(views, viewKey, response, askedAt);
       if (request.verb === 'list') return lists.record(viewKey, request, response, askedAt);
@@ -59,27 +74,27 @@ export function recording(views: Views, policy: CachePolicy, relists: RelistBack
       const framed = formOf(request, acceptedBy(request)[0]) !== 'document' && frameWatch(response);
       if (!framed) return response;
       const viewKey = (): ViewKey | undefined => {
-        const owner = policy.ownerOf(request, principal);
-        return owner && subjectFor(owner, request, response);
+        const reader = policy.readerOf(request, principal);
+        return reader && keyFor(reader, request, response);
       };
       const first = viewKey();
       const source = (first && views.index.get(idOf(first))?.head.source) ?? '';
       const events =
-        views.watchers(source) > 0
+        views.feeds.watchers(source) > 0
           ? whileFed(source, framed.body.events)
           : recordWatch({ views, relists, relist, askedAt, selection: policy }, request, framed.body.events, viewKey);
       return { ...framed, body: new WatchBody(framed.body.encoding, events) };
     }
 
     /** After its own write, a client's get is answered with the reply to that write. */
-    async function write(request: ApiRequest, owner: Reader): Promise<ApiResponse> {
+    async function write(request: ApiRequest, reader: Reader): Promise<ApiResponse> {
       const askedAt = views.sequence;
       const response = await next(request);
       if (response.status >= 300) return response;
-      const query = queryOf(request);
+      const query = request.query;
       // A Lease is renewed every few seconds, and is of no use once it is old.
       if (request.verb === 'delete' || query.resource === 'leases') {
-        forget(owner, query);
+        forget(reader, query);
         return response;
       }
       return whenWhole(response, MAX_READ_BYTES, (whole) => {
@@ -87,10 +102,10 @@ export function recording(views: Views, policy: CachePolicy, relists: RelistBack
         // The receipt for a queued Event has no version.
         if (!object?.meta.name || !object.meta.resourceVersion) return;
         const named = { ...query, name: object.meta.name };
-        const near = views.index.near(owner, named);
+        const near = views.index.near(reader, named);
         if (near.length === 0 || near.some(({ head }) => head.reply?.status === 403)) return;
-        const viewKey = views.index.resolve(viewKeyOf(owner, request, named, 'objects', object.encoding));
-        forget(owner, named, idOf(viewKey));
+        const viewKey = views.index.resolve(viewKeyOf(reader, request, named, 'objects', object.encoding));
+        forget(reader, named, idOf(viewKey));
         recordObject(views, viewKey, object, askedAt);
       });
     }
@@ -104,17 +119,18 @@ export function recording(views: Views, policy: CachePolicy, relists: RelistBack
     }
 
     return (request) => {
-      if (isKeptRead(request)) return read(request);
-      const principal = isObjectWrite(request) && policy.principals.known(request);
-      const concerned = principal && views.index.overlapping(principal, queryOf(request)).length > 0;
+      if (isKeptRead(request))
+        return isKubeletsPodRead(request) ? read(request).then((it) => savingPodsFirst(request, it)) : read(request);
+      const principal = isObjectWrite(request) && principals.known(request);
+      const concerned = principal && views.index.overlapping(principal, request.query).length > 0;
       return concerned ? write(request, { ...principal, agent: request.agent }) : next(request);
     };
   };
 
-  function subjectFor(owner: Reader, request: ApiRequest, response: ApiResponse): ViewKey {
+  function keyFor(reader: Reader, request: ApiRequest, response: ApiResponse): ViewKey {
     const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
     const form = encoding ? formOf(request, acceptedBy(request)[0]) : 'document';
-    return views.index.resolve(viewKeyOf(owner, request, queryOf(request), form, encoding));
+    return views.index.resolve(viewKeyOf(reader, request, request.query, form, encoding));
   }
 
   /**
@@ -123,14 +139,14 @@ export function recording(views: Views, policy: CachePolicy, relists: RelistBack
    */
   async function* whileFed(source: string, events: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
     for await (const batch of events) {
-      if (views.watchers(source) === 0) return;
+      if (views.feeds.watchers(source) === 0) return;
       yield batch;
     }
   }
 
-  /** Removes what the owner's gets of one object left, a refusal aside. */
-  function forget(owner: Reader, query: Query, except?: string): void {
-    for (const view of query.name === '' ? [] : views.index.near(owner, query)) {
+  /** Removes what the principal's gets of one object left, a refusal aside. */
+  function forget(reader: Reader, query: Query, except?: string): void {
+    for (const view of query.name === '' ? [] : views.index.near(reader, query)) {
       const { subject, reply } = view.head;
       if (subject.verb === 'get' && reply?.status !== 403 && view.id !== except) views.remove(view);
     }

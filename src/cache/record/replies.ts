@@ -1,11 +1,10 @@
-import { objectIn } from '../../journal/write.ts';
 import { type ApiResponse, header } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import { bufferResponse } from '../../wire/framing.ts';
+import { bufferResponse, objectIn } from '../../wire/framing.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { readDocument } from '../read/document.ts';
-import type { View } from '../views/view.ts';
+import { isStale, type View } from '../views/view.ts';
 import { idOf, type ViewKey } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 import { isForm } from './lists.ts';
@@ -18,16 +17,16 @@ export function recordObject(views: Views, viewKey: ViewKey, object: RawObject, 
   const { resourceVersion, name } = object.meta;
   const known = views.index.get(idOf(viewKey));
   // kubelet gets a pod before each report of its status. Its watch has brought the same bytes, which need no second copy.
-  const hasIt = ({ id, head }: View): boolean =>
-    views.watchers(id) > 0 &&
-    !head.behind &&
+  const hasIt = (view: View, { id, head } = view): boolean =>
+    views.feeds.watchers(id) > 0 &&
+    !isStale(view) &&
     isAlike(head.subject, viewKey) &&
     compareVersions(head.resourceVersion, resourceVersion) >= 0 &&
     (matcher(viewKey.scope, head.subject.scope)?.(object) ?? false);
-  const needless = !known?.head.reply && views.index.near(viewKey, viewKey.scope).some(hasIt);
+  const needless = !known?.head.reply && views.index.near(viewKey, viewKey.scope).some((view) => hasIt(view));
   if (name !== viewKey.scope.name || !isForm(viewKey, object.type) || needless) {
     if (known) views.remove(known);
-  } else if (known && !known.head.behind && resourceVersion !== '' && known.head.resourceVersion === resourceVersion) {
+  } else if (known && !isStale(known) && resourceVersion !== '' && known.head.resourceVersion === resourceVersion) {
     known.head.askedAt = askedAt;
     views.confirm(known);
   } else {

@@ -92,7 +92,7 @@ class WatchRecorder {
     this.#id = idOf(viewKey);
     this.#placed = position !== '';
     this.#position = position;
-    this.#unwatch = views.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
+    this.#unwatch = views.feeds.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
     if (streaming) this.#initial = { listing: views.listing(viewKey, askedAt), whole: true };
     else this.#extend([], this.#placed && !views.index.get(this.#id)?.head.drifting);
   }

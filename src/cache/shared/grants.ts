@@ -1,9 +1,11 @@
-import type { SubjectAccessReview } from 'kubernetes-types/authorization/v1.d.ts';
+import type { SubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
 import { attributesOf, REVIEW_TIMEOUT_MS } from '../../auth/permissions.ts';
-import { groupsOf, NODE } from '../../auth/principal.ts';
-import type { Handler } from '../../kube/handler.ts';
+import { groupsOf, type Principal } from '../../auth/principal.ts';
+import type { ApiRequest, Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
-import type { View } from '../views/view.ts';
+import type { CachePolicy } from '../policy.ts';
+import { isStale, type View } from '../views/view.ts';
+import { type Form, idOf, isVital, type ViewKey, viewKeyOf } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 
 const REVIEW_URL = '/apis/authorization.k8s.io/v1/subjectaccessreviews';
@@ -12,47 +14,76 @@ const REVIEW_SECONDS = 600;
 const REVIEWS_AT_ONCE = 8;
 
 /**
- * A reader that asks no more gets no 403, while the shared view that it may read offline moves on. So the node asks
- * the server about it, and a reader that has lost its permission loses its view.
+ * A grant is a reader's permission to read a shared view offline. It is stored as a view that has no objects and names
+ * the shared one as its `source`, so that it ages, is withdrawn and is listed like any other.
  */
-export class GrantReview {
+export class Grants {
   readonly #views: Views;
-  readonly #handle: Handler;
+  readonly #policy: CachePolicy;
+  readonly #server: Handler;
   readonly #reviewedAt = new WeakMap<View, number>();
 
-  constructor(views: Views, handle: Handler) {
+  constructor(views: Views, policy: CachePolicy, server: Handler) {
     this.#views = views;
-    this.#handle = handle;
+    this.#policy = policy;
+    this.#server = server;
   }
 
-  /** The server has just allowed the reader's own request. */
-  allowed(id: string): void {
-    const view = this.#views.index.get(id);
-    if (view) this.#reviewedAt.set(view, this.#views.onlineSeconds);
+  /** The server has allowed this read of `source`. A watch that is not cached yet gets its grant once it is. */
+  give(request: ApiRequest, principal: Principal, source: View, form: Form): void {
+    const { verb, signal, query } = request;
+    const { index, feeds } = this.#views;
+    const give = (): boolean => {
+      const reader = this.#policy.readerOf(request, principal);
+      if (!reader) return false;
+      const key = index.resolve(viewKeyOf(reader, request, query, form, source.head.subject.encoding));
+      const id = idOf(key);
+      this.#put(key, source);
+      // A list that goes to the server leaves a copy in place of the grant, which this watch would not keep fresh.
+      const restore = (): unknown => index.get(id) && !index.get(id)?.head.source && this.#put(key, source);
+      if (verb === 'watch' && !signal.aborted) signal.addEventListener('abort', feeds.watch(id, restore));
+      return true;
+    };
+    if (give() || verb !== 'watch' || signal.aborted) return;
+    const stop = this.#policy.onChange(() => give() && stop());
+    signal.addEventListener('abort', stop);
   }
 
-  async run(): Promise<void> {
-    const views = this.#views;
-    const due = views.index.all().filter((view) => {
+  /**
+   * A reader that asks no more gets no 403, while the shared view moves on. So the node asks the server about it, and
+   * a reader that has lost its permission loses its grant.
+   */
+  async review(): Promise<void> {
+    const { index, feeds, onlineSeconds } = this.#views;
+    const due = index.all().filter((view) => {
       const { source, subject } = view.head;
-      const idle = source !== undefined && subject.owner !== NODE.owner && views.watchers(view.id) === 0;
-      const age = views.onlineSeconds - (this.#reviewedAt.get(view) ?? Number.NEGATIVE_INFINITY);
-      return idle && views.watchers(source) > 0 && age >= REVIEW_SECONDS;
+      const idle = source !== undefined && !isVital(subject) && feeds.watchers(view.id) === 0;
+      const age = onlineSeconds - (this.#reviewedAt.get(view) ?? Number.NEGATIVE_INFINITY);
+      return idle && feeds.watchers(source) > 0 && age >= REVIEW_SECONDS;
     });
     for (let at = 0; at < due.length; at += REVIEWS_AT_ONCE) {
-      await Promise.all(due.slice(at, at + REVIEWS_AT_ONCE).map((view) => this.#review(view)));
+      await Promise.all(due.slice(at, at + REVIEWS_AT_ONCE).map((view) => this.#reviewOne(view)));
     }
   }
 
-  async #review(view: View): Promise<void> {
-    const { user, scope } = view.head.subject;
+  #put(key: ViewKey, source: View): void {
+    const views = this.#views;
+    const known = views.index.get(idOf(key));
+    if (known?.head.source && !isStale(known)) views.confirm(known);
+    else views.listing(key, views.sequence).commit({ resourceVersion: '', source: source.id });
+    const grant = views.index.get(idOf(key));
+    if (grant) this.#reviewedAt.set(grant, views.onlineSeconds);
+  }
+
+  async #reviewOne(grant: View): Promise<void> {
+    const { user, scope } = grant.head.subject;
     const spec = { user, groups: groupsOf(user), resourceAttributes: attributesOf('list', scope) };
     const json = { apiVersion: 'authorization.k8s.io/v1', kind: 'SubjectAccessReview', spec };
     const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
-    const review = await callJson<SubjectAccessReview>(this.#handle, 'POST', REVIEW_URL, { json, signal }).catch(
+    const review = await callJson<SubjectAccessReview>(this.#server, 'POST', REVIEW_URL, { json, signal }).catch(
       () => {},
     );
-    if (review?.status?.allowed) this.allowed(view.id);
-    else if (review && view.head.source) this.#views.remove(view);
+    if (review?.status?.allowed) this.#reviewedAt.set(grant, this.#views.onlineSeconds);
+    else if (review && grant.head.source) this.#views.remove(grant);
   }
 }

@@ -1,5 +1,6 @@
 import { NODE } from '../../auth/principal.ts';
-import { until } from '../../base/notifier.ts';
+import type { Clock } from '../../base/clock.ts';
+import { Notifier, until } from '../../base/notifier.ts';
 import type { Log } from '../../base/telemetry.ts';
 import { reflect } from '../../client/reflector.ts';
 import { latestVersion } from '../../client/relist.ts';
@@ -10,10 +11,12 @@ import { compareVersions } from '../../kube/resource-version.ts';
 import { StatusError, UnreachableError } from '../../kube/status.ts';
 import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
 import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import type { TypeMeta } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
-import type { View } from '../views/view.ts';
-import { idOf, SHARED_AGENT } from '../views/view-key.ts';
-import type { Views } from '../views/views.ts';
+import { describeList } from '../record/lists.ts';
+import { contentOf, type View } from '../views/view.ts';
+import { idOf, SHARED_AGENT, type ViewKey } from '../views/view-key.ts';
+import type { Listing, Views } from '../views/views.ts';
 
 /** How long readers wait for the disk before they go to the server. */
 const DISK_PATIENCE_MS = 2000;
@@ -30,9 +33,9 @@ export interface SharingContext {
   readonly views: Views;
   readonly link: Link;
   readonly log: Log;
-  /** Through the recorder, which is what fills the view. */
-  readonly recorded: Handler;
-  readonly direct: Handler;
+  readonly clock: Clock;
+  /** Where the view is filled from. */
+  readonly source: Handler;
 }
 
 /** The one list and watch of a resource in one encoding, as the node. */
@@ -49,20 +52,38 @@ export class SharedView {
 
   readonly #context: SharingContext;
   readonly #stopped = new AbortController();
-  readonly #listeners = new Set<() => void>();
+  readonly #changed = new Notifier();
+  readonly #key: ViewKey;
+  readonly #unpin: () => void;
+  /** Set while the view counts as watched. */
+  #unwatch: (() => void) | undefined;
   #phase: 'loading' | 'syncing' | 'live' = 'loading';
+  /** The resourceVersion up to which the reflector's watch has come. */
+  #position = '';
   #provableFrom = 0;
   /** Whether it has caught up with the server since it was read from disk, or since the link last dropped. */
   #current: Promise<boolean> | undefined;
 
   constructor(context: SharingContext, { group, version, resource }: Resource, encoding: Encoding) {
     const query = { group, version, resource, namespace: '', name: '', labelSelector: '', fieldSelector: '' };
-    this.id = idOf({ ...NODE, agent: SHARED_AGENT, verb: 'list', scope: query, form: 'objects', encoding });
+    this.#key = {
+      owner: NODE.owner,
+      user: NODE.user,
+      agent: SHARED_AGENT,
+      verb: 'list',
+      scope: query,
+      form: 'objects',
+      encoding,
+    };
+    this.id = idOf(this.#key);
     this.resource = query;
     this.encoding = encoding;
     this.#context = context;
-    context.views.memory.pinned.add(this.id);
-    const unlisten = context.link.onChange(() => (this.#current = undefined));
+    this.#unpin = context.views.pin(this.id);
+    const unlisten = context.link.onChange(() => {
+      this.#current = undefined;
+      this.#changed.notify();
+    });
     this.#stopped.signal.addEventListener('abort', unlisten);
     void this.#run();
   }
@@ -70,7 +91,7 @@ export class SharedView {
   /** The view, while it follows the server and its objects are in memory. */
   get live(): View | undefined {
     const view = this.#phase === 'live' && !this.problem ? this.#context.views.index.get(this.id) : undefined;
-    return view?.content && view;
+    return view && contentOf(view) && view;
   }
 
   /** Waits for the first list, or for the watch that resumes from the disk. */
@@ -87,7 +108,7 @@ export class SharedView {
 
   /** Resolves to whether the view is shown to hold every write up to this moment. */
   async catchUp(signal: AbortSignal): Promise<boolean> {
-    if (performance.now() < this.#provableFrom) return false;
+    if (this.#context.clock.now() < this.#provableFrom) return false;
     const known = this.#context.views.index.get(this.id)?.head.resourceVersion ?? '';
     const latest = await this.#latest(signal);
     // A view that is ahead of the server is from before a restore of etcd.
@@ -120,20 +141,12 @@ export class SharedView {
   }
 
   onChange(listener: () => void): () => void {
-    const stopLink = this.#context.link.onChange(listener);
-    this.#listeners.add(listener);
-    return (): void => {
-      stopLink();
-      this.#listeners.delete(listener);
-    };
+    return this.#changed.onChange(listener);
   }
 
   stop(): void {
-    const { views } = this.#context;
-    const view = views.index.get(this.id);
     this.#stopped.abort();
-    views.memory.pinned.delete(this.id);
-    if (view) views.memory.release(view);
+    this.#unpin();
     this.#enter('syncing', this.problem ?? 'it has stopped');
   }
 
@@ -144,15 +157,26 @@ export class SharedView {
     const { signal } = this.#stopped;
     if (signal.aborted) return;
     this.#enter('syncing');
+    let listing: Listing | undefined;
+    let type: TypeMeta | undefined;
     const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal };
     await reflect((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
-      listing: () => this.#enter('syncing', this.problem),
-      items: () => {},
-      listed: (): void => {
+      listing: (): void => {
+        listing?.discard();
+        [listing, type] = [views.listing(this.#key, views.sequence), undefined];
+        this.#enter('syncing', this.problem);
+      },
+      items: (batch): void => {
+        type ??= batch[0]?.type;
+        for (const object of batch) listing?.add(object);
+      },
+      listed: (head): void => {
+        listing?.commit(describeList(head, type));
+        listing = undefined;
         this.#current = Promise.resolve(true);
         this.#enter('live');
       },
-      events: () => {},
+      events: (batch): void => this.#extend(batch),
       failed: (error): void => {
         this.refused = [403, 404, 406].includes((error as UnreachableError).status?.code);
         if (this.refused) this.#stopped.abort();
@@ -165,10 +189,18 @@ export class SharedView {
         this.#enter(this.#phase, error.message);
       },
     });
+    listing?.discard();
+  }
+
+  /** Throws a 410 where the view is gone, on which the reflector lists again. */
+  #extend(batch: WatchEvent[]): void {
+    const from = this.#position;
+    this.#position = batch.at(-1)?.object.meta.resourceVersion ?? from;
+    if (!this.#context.views.extend(this.id, from, batch)) throw new StatusError(410, 'Expired', 'the view is gone');
   }
 
   #latest(signal: AbortSignal): Promise<string> {
-    return latestVersion(this.#context.direct, ownRequest('GET', pathOf(this.resource), { signal }));
+    return latestVersion(this.#context.source, ownRequest('GET', pathOf(this.resource), { signal }));
   }
 
   /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
@@ -178,7 +210,7 @@ export class SharedView {
       if (this.#hasReached(version) || batch.at(-1)?.type === 'ERROR') return this.#hasReached(version);
     }
     // With an etcd that does not report progress, the server's bookmarks never catch up.
-    this.#provableFrom = performance.now() + RETRY_PROOF_MS;
+    this.#provableFrom = this.#context.clock.now() + RETRY_PROOF_MS;
     return false;
   }
 
@@ -186,9 +218,9 @@ export class SharedView {
   async #proveCurrent(signal: AbortSignal): Promise<boolean> {
     const query = 'resourceVersion=0&fieldSelector=metadata.name%3D-';
     const request = ownRequest('GET', `${pathOf(this.resource)}?${query}`, { signal });
-    const version = (await frameList(await bufferResponse(await this.#context.direct(request)))?.body.read(() => {}))
+    const version = (await frameList(await bufferResponse(await this.#context.source(request)))?.body.read(() => {}))
       ?.resourceVersion;
-    const content = this.live?.content;
+    const content = this.live && contentOf(this.live);
     if (!version || !content) return false;
     if (await until(() => this.#hasReached(version), content, RESUME_PATIENCE_MS, signal)) return true;
     let quiet = true;
@@ -205,7 +237,7 @@ export class SharedView {
 
   /** A second watch from the view's version. Its events extend the view before they are yielded. */
   async *#watchBriefly(seconds: number, signal: AbortSignal): AsyncGenerator<WatchEvent[]> {
-    const from = this.live?.head.resourceVersion;
+    let from = this.live?.head.resourceVersion ?? '';
     const query = `watch=true&allowWatchBookmarks=true&timeoutSeconds=${seconds}&resourceVersion=${from}`;
     const done = new AbortController();
     const options = {
@@ -221,32 +253,43 @@ export class SharedView {
           '',
           `a watch of ${qualifiedName(this.resource)} got HTTP ${response.status}`,
         );
-      yield* watch.body.events;
+      for await (const batch of watch.body.events) {
+        const events = batch.filter(({ type }) => type !== 'ERROR');
+        this.#context.views.extend(this.id, from, events);
+        from = events.at(-1)?.object.meta.resourceVersion ?? from;
+        yield batch;
+      }
     } finally {
       done.abort();
     }
   }
 
   #ask(request: ApiRequest): Promise<ApiResponse> {
-    return this.#context.recorded({ ...request, agent: SHARED_AGENT });
+    return this.#context.source({ ...request, agent: SHARED_AGENT });
   }
 
   /** The link may be up for pods and not for the node, whose certificate has expired. Readers must not wait on that. */
   async #watch(request: ApiRequest): Promise<ApiResponse> {
     let waits = 0;
+    this.#position = request.options.resourceVersion;
     const timer = setInterval(() => {
       waits = this.#context.link.online ? waits + 1 : 0;
       if (waits === 2) this.#enter(this.#phase, 'the node cannot open its watch');
     }, WATCH_PATIENCE_MS).unref();
-    const timeout = performance.now() + 1000 * (request.options.timeoutSeconds - 1);
+    const timeout = this.#context.clock.now() + 1000 * (request.options.timeoutSeconds - 1);
     const response = await this.#ask({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
-    if (response.status === 200 && performance.now() < timeout) this.#enter('live');
+    if (response.status === 200 && this.#context.clock.now() < timeout) this.#enter('live');
     return response;
   }
 
   #enter(phase: 'loading' | 'syncing' | 'live', problem?: string): void {
     this.#phase = phase;
     this.problem = problem;
-    for (const listener of this.#listeners) listener();
+    if (this.live) this.#unwatch ??= this.#context.views.feeds.watch(this.id);
+    else {
+      this.#unwatch?.();
+      this.#unwatch = undefined;
+    }
+    this.#changed.notify();
   }
 }

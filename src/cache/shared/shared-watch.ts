@@ -1,6 +1,6 @@
 import type { ApiRequest } from '../../kube/handler.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
-import { type Cursor, deadlineOf, expired } from '../read/cursor.ts';
+import { type Cursor, expired, timeoutOf } from '../read/cursor.ts';
 import type { View } from '../views/view.ts';
 import type { WatchCache } from '../views/watch-cache.ts';
 import type { SharedView } from './shared-view.ts';
@@ -27,7 +27,7 @@ export async function* sharedWatch(
     over = true;
     alert();
   };
-  const timer = setTimeout(end, deadlineOf(request) - performance.now());
+  const timer = setTimeout(end, timeoutOf(request));
   const stops = [content.onChange(alert), shared.onChange(alert), content.lend(request.meter, 'changes')];
   signal.addEventListener('abort', end);
   shared.readers++;

@@ -1,9 +1,9 @@
 import type { Permissions } from '../../auth/permissions.ts';
-import type { Principal } from '../../auth/principals.ts';
+import type { Principals } from '../../auth/principals.ts';
 import { aheadOfServer } from '../../client/relist.ts';
 import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
-import { type Query, queryOf } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { Encoding } from '../../wire/encoding.ts';
@@ -11,13 +11,13 @@ import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { expiredEvent, watchResponse } from '../../wire/watch.ts';
 import type { Observations } from '../observe/observations.ts';
-import type { CachePolicy } from '../policy.ts';
 import { Cursor } from '../read/cursor.ts';
 import { listFrom, reaches, select, selected } from '../read/list.ts';
 import { type VersionMatch, versionMatchOf } from '../read/version-match.ts';
-import type { RoutedResponse, View } from '../views/view.ts';
-import { acceptedBy, type Form, formOf, idOf, isKeptRead, type ViewKey, viewKeyOf } from '../views/view-key.ts';
-import { GrantReview } from './grants.ts';
+import { contentOf, type RoutedResponse, type View } from '../views/view.ts';
+import { acceptedBy, type Form, formOf, isKeptRead } from '../views/view-key.ts';
+import type { WatchCache } from '../views/watch-cache.ts';
+import type { Grants } from './grants.ts';
 import { SharedView, type SharingContext } from './shared-view.ts';
 import { sharedWatch } from './shared-watch.ts';
 
@@ -40,7 +40,8 @@ export type Bypass =
 
 /** What is known about those who read. */
 export interface Access {
-  readonly policy: CachePolicy;
+  readonly principals: Principals;
+  readonly grants: Grants;
   readonly permissions: Permissions;
   readonly observations: Observations;
 }
@@ -49,7 +50,7 @@ interface Reading {
   /** The hub asks, for a filter's input. */
   readonly own: boolean;
   readonly request: ApiRequest;
-  readonly scope: Query;
+  readonly query: Query;
   readonly versionMatch: VersionMatch;
   readonly form: Form;
   readonly encoding: Encoding;
@@ -57,17 +58,15 @@ interface Reading {
 
 /** Serves lists and watches of some resources from views that the node follows. Whatever it cannot serve passes through. */
 export class Sharing {
-  readonly grants: GrantReview;
   readonly #context: SharingContext;
-  readonly #readers: Access;
+  readonly #access: Access;
   readonly #resources: ReadonlySet<string>;
   readonly #shared = new Map<string, SharedView>();
 
-  constructor(context: SharingContext, readers: Access, resources: readonly Resource[]) {
+  constructor(resources: readonly Resource[], context: SharingContext, access: Access) {
     this.#context = context;
-    this.#readers = readers;
+    this.#access = access;
     this.#resources = new Set(resources.map(nameOf));
-    this.grants = new GrantReview(context.views, context.direct);
   }
 
   /** The answer from a shared view, or why there is none. Only a reader that has left makes it reject. */
@@ -109,7 +108,7 @@ export class Sharing {
     if (!this.#context.link.online) return 'view not in step';
     const [range] = acceptedBy(request);
     const form = formOf(request, range);
-    const query = queryOf(request);
+    const query = request.query;
     let versionMatch = versionMatchOf(request);
     const indented = request.options.pretty || WANTS_PRETTY.test(header(request.headers, 'user-agent'));
     if (!versionMatch || !range?.encoding || form === 'document' || (indented && range.encoding === 'json'))
@@ -122,20 +121,17 @@ export class Sharing {
       // Proving that the view is current would take longer than asking for so little.
       else if (verb === 'list' && (query.namespace !== '' || query.name !== '')) return 'cheaper to ask';
     }
-    return { request, scope: query, versionMatch, form, encoding: range.encoding, own };
+    return { request, query, versionMatch, form, encoding: range.encoding, own };
   }
 
   async #serve(reading: Reading): Promise<RoutedResponse | Bypass> {
-    const { request, scope, versionMatch, form, encoding, own } = reading;
-    const { policy, permissions, observations } = this.#readers;
-    const key = `${nameOf(scope)} ${encoding}`;
+    const { request, query, versionMatch, form, encoding, own } = reading;
+    const { principals, permissions, observations, grants } = this.#access;
+    const key = `${nameOf(query)} ${encoding}`;
     if (this.#shared.get(key)?.refused) return 'not shared';
-    const [allowed, identity] = await Promise.all([
-      permissions.allow(request, scope),
-      policy.principals.identify(request),
-    ]);
+    const [allowed, principal] = await Promise.all([permissions.allow(request, query), principals.identify(request)]);
     if (!allowed) return 'not authorised';
-    const shared = this.#shared.get(key) ?? new SharedView(this.#context, scope, encoding);
+    const shared = this.#shared.get(key) ?? new SharedView(this.#context, query, encoding);
     this.#shared.set(key, shared);
 
     const present = !own && (versionMatch.at === 'any' || versionMatch.at === 'notBefore');
@@ -152,69 +148,33 @@ export class Sharing {
       shared.idleSeconds = 0;
     }
     const view = shared.live;
-    if (!view?.content) return 'view not in step';
-    const { head, content } = view;
-    const objects = (): RawObject[] => selected(content, select(head, scope, form));
-    if (present && identity && observations.contradicting(identity.owner, head, scope, objects).length > 0)
+    const content = view && contentOf(view);
+    if (!content) return 'view not in step';
+    const { head } = view;
+    const objects = (): RawObject[] => selected(content, select(head, query, form));
+    if (present && principal && observations.contradicting(principal.owner, head, query, objects).length > 0)
       return 'view not in step';
-    const response = this.#answer(reading, shared, view);
+    const response = this.#answer(reading, shared, view, content);
     if (!response) return 'view not in step';
-    if (identity) this.#grantWhenCached(reading, identity, view);
+    if (principal) grants.give(request, principal, view, form);
     return { response, view };
   }
 
-  /** A watch may come to be cached while it is open. */
-  #grantWhenCached({ request, scope, form, encoding }: Reading, principal: Principal, view: View): void {
-    const { policy } = this.#readers;
-    const { verb, signal } = request;
-    const grant = (): boolean => {
-      const owner = policy.ownerOf(request, principal);
-      if (!owner) return false;
-      const viewKey = this.#context.views.index.resolve(viewKeyOf(owner, request, scope, form, encoding));
-      this.#grant(viewKey, view);
-      if (verb === 'watch') this.#keepGranted(viewKey, view, signal);
-      return true;
-    };
-    if (grant() || verb !== 'watch' || signal.aborted) return;
-    const stop = policy.onChange(() => grant() && stop());
-    signal.addEventListener('abort', stop);
-  }
-
   #answer(
-    { request, scope, versionMatch, form, encoding }: Reading,
+    { request, query, versionMatch, form, encoding }: Reading,
     shared: SharedView,
     view: View,
+    content: WatchCache,
   ): ApiResponse | undefined {
-    const { content, head } = view;
-    const selection = select(head, scope, form);
-    if (!content || !selection) return undefined;
+    const { head } = view;
+    const selection = select(head, query, form);
+    if (!selection) return undefined;
     const state = { content, version: head.resourceVersion };
     if (request.verb === 'list') return listFrom(state, selection, versionMatch, request);
     const cursor =
       (versionMatch.at === 'after' || reaches(state.version, versionMatch)) &&
       Cursor.open(state, selection, versionMatch, request);
     return cursor ? watchResponse(encoding, sharedWatch(shared, view, content, cursor, request)) : undefined;
-  }
-
-  /** Remembers what the reader was allowed, in place of a copy of its own, so that it can read the same offline. */
-  #grant(viewKey: ViewKey, source: View): void {
-    const { views } = this.#context;
-    const known = views.index.get(idOf(viewKey));
-    if (known?.head.source && !known.head.behind) views.confirm(known);
-    else views.listing(viewKey, views.sequence).commit({ resourceVersion: '', source: source.id });
-    this.grants.allowed(idOf(viewKey));
-  }
-
-  /** A list that passes through leaves a copy in place of the grant, which the reader's watch would not keep fresh. */
-  #keepGranted(viewKey: ViewKey, source: View, signal: AbortSignal): void {
-    const { views } = this.#context;
-    const id = idOf(viewKey);
-    if (signal.aborted) return;
-    const stop = views.watch(id, () => {
-      const known = views.index.get(id);
-      if (known && !known.head.source) this.#grant(viewKey, source);
-    });
-    signal.addEventListener('abort', stop);
   }
 }
 

@@ -1,16 +1,12 @@
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
-import { NODE } from '../../auth/principal.ts';
 import type { Log } from '../../base/telemetry.ts';
-import type { Query } from '../../kube/query.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
-import type { Table } from '../../store/store.ts';
-import type { View } from './view.ts';
-import { isKubelet, type Reader } from './view-key.ts';
+import type { Store, Table } from '../../store/store.ts';
+import { isStale, type View } from './view.ts';
+import { isKubeletsPodList, KUBELET } from './view-key.ts';
 import type { Views } from './views.ts';
 import type { WatchCache } from './watch-cache.ts';
-
-export const KUBELET: Reader = { ...NODE, agent: 'kubelet' };
 
 const PODS = {
   group: '',
@@ -26,10 +22,6 @@ const API_UID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 /** Earlier pods have their directories by then, or never will. */
 const MAX_GIVEN_BEFORE = 256;
 
-export function isKubelets({ head: { subject } }: View): boolean {
-  return isKubelet(subject);
-}
-
 /** kubelet's list of its pods, and the check that serving it would not make kubelet destroy a newer pod. */
 export class PodList {
   readonly #views: Views;
@@ -42,15 +34,16 @@ export class PodList {
   readonly #log: Log;
   #refusing = false;
 
-  constructor(views: Views, kubeletRootDir: string, seen: Table<string[]>, log: Log) {
+  constructor(views: Views, store: Store, kubeletRootDir: string, log: Log) {
     this.#views = views;
     this.#directory = join(kubeletRootDir, 'pods');
-    this.#seen = seen;
+    this.#seen = store.table('pod-directories');
     this.#log = log;
+    views.shrunk.onChange((view) => void this.#noteDirectories(view));
   }
 
   get view(): View | undefined {
-    const lists = this.#views.index.near(KUBELET, PODS).filter(isKubeletsPodList);
+    const lists = this.#views.index.near(KUBELET, PODS).filter(({ head }) => isKubeletsPodList(head.subject));
     return lists.sort((a, b) => b.head.sequence - a.head.sequence)[0];
   }
 
@@ -70,15 +63,15 @@ export class PodList {
   }
 
   /** Again at each bookmark, since kubelet may make a directory after its pod has left, and never remove it. */
-  async noteDirectories(view: View): Promise<void> {
-    if (!isKubeletsPodList(view)) return;
+  async #noteDirectories(view: View): Promise<void> {
+    if (!isKubeletsPodList(view.head.subject)) return;
     const uids = await this.#onDisk();
     if (isCurrent(view) && String(uids) !== String(this.#seen.get('uids') ?? '')) this.#seen.set('uids', uids);
   }
 
   /** kubelet kills each pod that its list lacks, and deletes the pod's volumes. */
   async isSafe(view: View, content: WatchCache): Promise<boolean> {
-    if (!isKubeletsPodList(view)) return true;
+    if (!isKubeletsPodList(view.head.subject)) return true;
     const onDisk = await this.#onDisk();
     // What was noted for the latest list says nothing about an older one, in another encoding.
     const own = this.view;
@@ -112,17 +105,6 @@ export class PodList {
   }
 }
 
-/** Whether it is all of one node's pods. */
-export function selectsNodesPods({ group, resource, namespace, name, labelSelector, fieldSelector }: Query): boolean {
-  const whole = group + namespace + name + labelSelector === '';
-  return whole && resource === 'pods' && /^spec\.nodeName==?[^,]+$/.test(fieldSelector);
-}
-
-export function isKubeletsPodList(view: View): boolean {
-  const { scope, verb, form } = view.head.subject;
-  return isKubelets(view) && verb === 'list' && form === 'objects' && selectsNodesPods(scope);
-}
-
-function isCurrent({ head, unsaved }: View): boolean {
-  return !head.behind && !unsaved;
+function isCurrent(view: View): boolean {
+  return !isStale(view) && view.state.name !== 'unsaved';
 }

@@ -1,4 +1,5 @@
-import { overlaps, type Query, storageOf } from '../../kube/query.ts';
+import { overlaps, storageOf } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import type { View } from './view.ts';
 import { idOf, isHubsOwn, isKubelet, type Reader, type ViewKey } from './view-key.ts';
 
@@ -21,6 +22,11 @@ export class ViewIndex {
 
   get(id: string): View | undefined {
     return this.#byId.get(id);
+  }
+
+  /** The view that has the objects: itself or, for a grant, the shared view. */
+  holderOf(view: View): View | undefined {
+    return view.head.source ? this.#byId.get(view.head.source) : view;
   }
 
   /** Under any agent, the least recently used first. */

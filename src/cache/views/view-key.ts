@@ -1,7 +1,7 @@
 import { NODE } from '../../auth/principal.ts';
 import { type ApiRequest, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
-import type { Query } from '../../kube/query.ts';
+import type { Query } from '../../kube/request.ts';
 import { splitUrl, withQuery } from '../../kube/request.ts';
 import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
 
@@ -57,6 +57,18 @@ export const SHARED_AGENT = `${HUB_AGENT}/shared`;
 /** Whether the hub asks for itself: for a filter's input, or to fill a shared view. */
 export function isHubsOwn({ owner, agent }: Pick<Reader, 'owner' | 'agent'>): boolean {
   return owner === NODE.owner && (agent === HUB_AGENT || agent === SHARED_AGENT);
+}
+
+export const KUBELET: Reader = { ...NODE, agent: 'kubelet' };
+
+/** Whether it is all of one node's pods. */
+export function selectsNodesPods({ group, resource, namespace, name, labelSelector, fieldSelector }: Query): boolean {
+  const whole = group + namespace + name + labelSelector === '';
+  return whole && resource === 'pods' && /^spec\.nodeName==?[^,]+$/.test(fieldSelector);
+}
+
+export function isKubeletsPodList(key: ViewKey): boolean {
+  return isKubelet(key) && key.verb === 'list' && key.form === 'objects' && selectsNodesPods(key.scope);
 }
 
 export function isKubelet({ owner, agent }: Pick<Reader, 'owner' | 'agent'>): boolean {

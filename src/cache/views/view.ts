@@ -1,11 +1,12 @@
 import type { ApiResponse, Headers } from '../../kube/handler.ts';
+import { storageKey } from '../../kube/query.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { type Entry, removes, unpack } from '../../store/entries.ts';
 import type { ViewLog } from '../../store/protocol.ts';
 import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
-import type { ViewKey } from './view-key.ts';
-import { WatchCache } from './watch-cache.ts';
+import { isVital, type ViewKey } from './view-key.ts';
+import { detached, WatchCache } from './watch-cache.ts';
 
 /** What an answer says about itself, besides its objects. */
 export interface Description {
@@ -15,7 +16,7 @@ export interface Description {
   readonly listKind?: string;
   /** The one entry is a body to give again as it is: a document, a 403 or a 404. */
   readonly reply?: { readonly status: number; readonly headers: Headers };
-  /** It holds nothing itself. Its owner may read this scope of the shared view with that id. */
+  /** Only a grant has it: the id of the shared view that has its objects. */
   readonly source?: string;
 }
 
@@ -31,7 +32,7 @@ export interface ViewHead extends Description {
   confirmedAt: number;
   /** In seconds of time online. */
   usedAt: number;
-  /** Its client has seen something newer. It answers nothing, and keeps older views from answering. */
+  /** How the state `stale` is stored. */
   behind?: boolean;
   /** Bookmarks may have moved it on without being saved, so a client that is ahead proves nothing. */
   drifting?: boolean;
@@ -39,17 +40,53 @@ export interface ViewHead extends Description {
   ofPod?: boolean;
 }
 
+export type ViewState =
+  /** Its objects are on disk only. */
+  | { readonly name: 'stored' }
+  /** They are being read. `missed` has the events that came meanwhile. */
+  | { readonly name: 'loading'; readonly done: Promise<'failed' | undefined>; readonly missed: WatchEvent[] }
+  /** They are on disk and in memory. */
+  | { readonly name: 'loaded'; readonly content: WatchCache }
+  /** A shared view or a grant that the disk has lost. It goes on in memory. */
+  | { readonly name: 'unsaved'; readonly content: WatchCache }
+  /** Its client has seen something newer. Until it is listed again it answers nothing, nor do older views. */
+  | { readonly name: 'stale' }
+  /** The same, for a view that is not on disk any more. */
+  | { readonly name: 'lost' };
+
 export interface View {
   readonly id: string;
+  readonly state: ViewState;
   head: ViewHead;
   storedBytes: number;
   /** Changes when its objects do, which neither a bookmark nor a list of the same objects does. */
-  edition?: number;
-  /** The store lacks it. */
-  unsaved?: boolean;
-  content?: WatchCache;
-  /** The read from disk that is under way, and the events that came since it began. */
-  loading?: { readonly done: Promise<'failed' | undefined>; readonly missed: WatchEvent[] };
+  edition: number | undefined;
+}
+
+/** Its objects, while they are in memory. */
+export function contentOf({ state }: View): WatchCache | undefined {
+  return state.name === 'loaded' || state.name === 'unsaved' ? state.content : undefined;
+}
+
+export function isStale({ state }: View): boolean {
+  return state.name === 'stale' || state.name === 'lost';
+}
+
+/** For views that were read from disk to answer offline. The one in use may be larger. */
+const BUDGET_BYTES = 16 << 20;
+
+/** Of the `others` in memory, oldest first, those that must make room. A pod's read never costs the node a view. */
+export function overBudget(view: View, others: readonly View[]): View[] {
+  const sizeOf = (it: View): number => contentOf(it)?.bytes ?? 0;
+  const isNodes = ({ head }: View): boolean => isVital(head.subject);
+  let excess = others.reduce((sum, other) => sum + sizeOf(other), sizeOf(view) - BUDGET_BYTES);
+  return [...others.filter((other) => !isNodes(other)), ...(isNodes(view) ? others.filter(isNodes) : [])].filter(
+    (other) => {
+      const goes = excess > 0;
+      excess -= sizeOf(other);
+      return goes;
+    },
+  );
 }
 
 /** An answer, with the view that its objects come from unless they are the server's. */
@@ -58,7 +95,12 @@ export interface RoutedResponse {
   readonly view?: View;
 }
 
-export function replay({ subject, type }: ViewHead, { entries, historyFrom }: ViewLog): WatchCache {
+/** The objects of a view's log, and then of the events that came while it was read. */
+export function replay(
+  { subject, type }: ViewHead,
+  { entries, historyFrom }: ViewLog,
+  missed: WatchEvent[],
+): WatchCache {
   const content = new WatchCache(historyFrom);
   const isHistory = (entry: Entry, object: RawObject): boolean =>
     entry.change !== 'LISTED' &&
@@ -74,5 +116,6 @@ export function replay({ subject, type }: ViewHead, { entries, historyFrom }: Vi
     } else content.put(entry.key, removes(entry) ? undefined : object);
   });
   content.trimHistory();
+  for (const event of missed) content.apply(storageKey(event.object.meta), detached(event, event.object.listItem()));
   return content;
 }

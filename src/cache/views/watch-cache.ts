@@ -1,3 +1,4 @@
+import { Notifier } from '../../base/notifier.ts';
 import type { Meter } from '../../kube/body.ts';
 import { compareVersions } from '../../kube/resource-version.ts';
 import { RawObject } from '../../wire/raw-object.ts';
@@ -15,7 +16,7 @@ const MAX_HISTORY_EVENTS = 4096;
 const MAX_HISTORY_BYTES = 2 << 20;
 
 /** A view's objects in memory, with its most recent changes. */
-export class WatchCache {
+export class WatchCache extends Notifier {
   /** Every change after this resourceVersion is known. */
   historyFrom: string;
   /** How many bookmarks have come, for readers to pass each on once. */
@@ -25,7 +26,6 @@ export class WatchCache {
   bytes = 0;
 
   readonly #objects = new Map<string, RawObject>();
-  readonly #listeners = new Set<() => void>();
   readonly #history: CachedEvent[] = [];
   #historyBytes = 0;
   #forgotten = 0;
@@ -34,6 +34,7 @@ export class WatchCache {
   #sorted: { readonly before: number; readonly entries: [string, RawObject][] } | undefined;
 
   constructor(historyFrom = '') {
+    super();
     this.historyFrom = historyFrom;
   }
 
@@ -102,12 +103,6 @@ export class WatchCache {
     return this.#sorted.entries;
   }
 
-  /** Returns the function that stops the calls. */
-  onChange(listener: () => void): () => void {
-    this.#listeners.add(listener);
-    return (): boolean => this.#listeners.delete(listener);
-  }
-
   /**
    * Counts on a reader's meter what only its readers keep in memory: all of it once it is closed, and for a reader of
    * the present `state`, the objects that are replaced from now on. Returns the function that ends the count.
@@ -128,13 +123,9 @@ export class WatchCache {
     };
   }
 
-  announce(): void {
-    for (const listener of this.#listeners) listener();
-  }
-
   close(): void {
     this.closed = true;
-    this.announce();
+    this.notify();
   }
 }
 

@@ -1,4 +1,4 @@
-import type { View } from '../../cache/views/view.ts';
+import { isStale, type View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
 import { columns, formatAge, formatSize } from '../columns.ts';
 import { resourceOf } from './choice.ts';
@@ -25,7 +25,7 @@ export async function summarise(views: Views, view: View): Promise<ViewSummary> 
   const { subject, behind, source, reply } = view.head;
   const { scope } = subject;
   const holder = source ? views.index.get(source) : view;
-  const orphaned = holder === undefined || holder.head.behind;
+  const orphaned = holder === undefined || isStale(holder);
   const content = await views.content(view);
   const refusal = reply && reply.status !== 200 ? (`HTTP ${reply.status}` as const) : undefined;
   const selectors = [scope.name, scope.fieldSelector, scope.labelSelector].filter(Boolean).join(',');

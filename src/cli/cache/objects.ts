@@ -1,5 +1,5 @@
 import { select } from '../../cache/read/list.ts';
-import type { View } from '../../cache/views/view.ts';
+import { isStale, type View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
 import { fields } from '../../wire/fields.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
@@ -21,7 +21,7 @@ export async function objectsIn(
     // kubelet has a view for each ConfigMap and Secret, and reading them all for one would take long.
     if (name && (view.head.subject.scope.name || name) !== name) continue;
     const holder = view.head.source ? views.index.get(view.head.source) : view;
-    const selection = holder && !view.head.behind && select(holder.head, view.head.subject.scope, 'objects');
+    const selection = holder && !isStale(view) && select(holder.head, view.head.subject.scope, 'objects');
     if (!selection) continue;
     for (const [key, object] of (await views.content(holder))?.entries() ?? []) {
       const { meta } = object;

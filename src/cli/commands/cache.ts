@@ -1,4 +1,5 @@
 import { type Command, Option } from 'commander';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { type Inspection, inspectCache } from '../../cache/inspect.ts';
 import { SettingError } from '../../kube/setting-error.ts';
 import { type Choice, chosen } from '../cache/choice.ts';
@@ -41,7 +42,7 @@ function add(command: Command, action: Action): void {
     const [resource, name] = command.args.flatMap((word) => (command.name() === 'get' ? word.split('/') : word));
     const options = { ...command.opts<Options>(), resource, name };
     command.setOptionValue('namespace', undefined);
-    const inspection = await inspectCache(await settings());
+    const inspection = await inspectCache(await settings(), SYSTEM_CLOCK);
     await action(inspection, options).finally(() => inspection.store.close());
   });
 }

@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { inspectCache } from '../../cache/inspect.ts';
-import { storeOptions } from '../../cache/options.ts';
 import { checkEviction } from '../../doctor/eviction.ts';
 import { type Finding, fail, orOk, warn } from '../../doctor/finding.ts';
 import { checkAddresses, checkDisk, checkKey, checkKubelet, checkPorts, checkService } from '../../doctor/host.ts';
@@ -15,6 +15,7 @@ import { findKubelet, runningKubelet } from '../../install/kubelet.ts';
 import { withOldAddress } from '../../install/pods.ts';
 import { Runtime } from '../../install/runtime.ts';
 import { keyKind } from '../../store/key.ts';
+import { storeOptions } from '../../store/protocol.ts';
 import { TPM_DEVICE } from '../../store/tpm.ts';
 import type { Settings } from '../settings/index.ts';
 import { fetchStatus } from '../status/client.ts';
@@ -96,7 +97,7 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
 }
 
 async function surveyFile(settings: Settings, nodeName: string): Promise<Evidence> {
-  const cache = await inspectCache(settings);
+  const cache = await inspectCache(settings, SYSTEM_CLOCK);
   return { survey: await surveyCache(cache, nodeName).finally(() => cache.store.close()) };
 }
 

@@ -1,7 +1,6 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { SILENT } from '../../base/telemetry.ts';
-import { storeOptions } from '../../cache/options.ts';
 import { Filtering } from '../../filtering/filtering.ts';
 import { readLocalCa } from '../../host/pki/local-ca.ts';
 import { type HubOptions, hubFacts } from '../../hub.ts';
@@ -11,6 +10,7 @@ import { KubeletView } from '../../install/pods.ts';
 import { hasStartedWith } from '../../install/started.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { keyKind, sealKey, unsealKey, wipeRetiredKey } from '../../store/key.ts';
+import { storeOptions } from '../../store/protocol.ts';
 import { TPM_DEVICE } from '../../store/tpm.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { addressesOf, checkSettings } from '../settings/check.ts';

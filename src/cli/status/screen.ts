@@ -1,4 +1,3 @@
-import type { CacheReport } from '../../cache/report.ts';
 import type { HubStatus } from '../../hub.ts';
 import { hostPort } from '../../server/listen.ts';
 import { WHY } from '../../server/unserved.ts';
@@ -98,7 +97,7 @@ function filterLines({ filtering: { filters, problems, waiting = [] } }: HubStat
   ];
 }
 
-function cacheLines(cache: CacheReport): (string | undefined)[] {
+function cacheLines(cache: NonNullable<HubStatus['cache']>): (string | undefined)[] {
   const { views, bytes, maxBytes, ageSeconds, hits, misses, shared, behind, damaged, problem } = cache;
   const age = ageSeconds === undefined ? '' : `, last confirmed ${formatAge(ageSeconds)} ago`;
   const sharing = shared.map(
@@ -115,7 +114,7 @@ function cacheLines(cache: CacheReport): (string | undefined)[] {
   ];
 }
 
-function outboxLine({ outbox }: CacheReport): string {
+function outboxLine({ outbox }: NonNullable<HubStatus['cache']>): string {
   return `${count(outbox.events, 'Event')} waiting, ${outbox.delivered} delivered, ${outbox.dropped} dropped`;
 }
 

@@ -1,15 +1,22 @@
 import { buffer } from 'node:stream/consumers';
-import { openCache } from '../../../src/cache/cache.ts';
-import type { CacheOptions } from '../../../src/cache/options.ts';
-import type { ApiRequest, ApiResponse, Handler } from '../../../src/kube/handler.ts';
+import { Principals } from '../../../src/auth/principals.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
+import { Cache, type CacheSettings } from '../../../src/cache/cache.ts';
+import { Views } from '../../../src/cache/views/views.ts';
+import { createJournal } from '../../../src/journal/journal.ts';
+import { type ApiRequest, type ApiResponse, compose, type Handler } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
+import { NodePods } from '../../../src/pods/node-pods.ts';
+import { type StoreLocation, storeOptions } from '../../../src/store/protocol.ts';
+import { Store } from '../../../src/store/store.ts';
 import { protobuf, sharedCluster, tempDir, unique } from '../../support/index.ts';
 
 const ignore = () => {};
 
 /** The cache alone in front of the real server, for tests that need days to pass. */
-export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName = unique('node')) {
+export async function cacheInProcess(given: Partial<CacheSettings & StoreLocation> = {}, nodeName = unique('node')) {
   const cluster = sharedCluster();
   const node = cluster.client(await cluster.nodeCertificate(nodeName));
   const pods = cluster.client();
@@ -20,7 +27,6 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
     ...{ rootDir: tempDir(), kubeletRootDir: tempDir(), cacheMaxSize: 1 << 30 },
     ...{ cacheAgents: [], cacheServiceAccounts: [], poolScopeResources: [], ...given },
   };
-  const cache = await openCache(options, link, { debug: ignore, info: ignore, warn: ignore, error: ignore });
   const send: Handler = async (request) => {
     const { caller, method, body, signal } = request;
     const headers = { ...request.headers, ...(caller.kind === 'token' && { authorization: caller.authorization }) };
@@ -32,10 +38,38 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
   };
   /** A test may come between the cache and the server. */
   const between = { intercept: (request: ApiRequest, send: Handler): Promise<ApiResponse> => send(request) };
-  const handle = cache.stage(async (request) => {
+  const server: Handler = async (request) => {
     if (!link.online) throw new UnreachableError('the test has cut the link');
     return between.intercept(request, send);
+  };
+  const [log, clock] = [SILENT, SYSTEM_CLOCK];
+  const store = new Store(storeOptions(options), log);
+  const views = new Views(store, log, clock, () => link.online);
+  await views.open();
+  const nodePods = new NodePods(store, views.sequence);
+  const principals = new Principals(store, nodePods, server, clock);
+  const journal = createJournal({ store, principals, link, log });
+  const inner = new Cache(options, {
+    store,
+    views,
+    principals,
+    pods: nodePods,
+    server,
+    link,
+    nodeLink: link,
+    log,
+    clock,
   });
+  inner.start((request) => request);
+  const handle = compose([inner.route, inner.record, journal.stage, principals.stage], server);
+  const cache = {
+    store,
+    report: () => ({ ...journal.report(), ...inner.report() }),
+    close() {
+      for (const part of [inner, journal]) part.close();
+      return store.close();
+    },
+  };
 
   const start = (
     url: string,
@@ -63,7 +97,7 @@ export async function cacheInProcess(given: Partial<CacheOptions> = {}, nodeName
     /** Time passes, and kubelet talks to the server if it can. */
     async pass(seconds: number) {
       await ask('/healthz');
-      await cache.tick(seconds);
+      await inner.tick(seconds);
     },
     async offline(...args: Parameters<typeof start>) {
       link.online = false;

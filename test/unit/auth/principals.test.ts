@@ -1,7 +1,9 @@
 import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { accountPrincipal } from '../../../src/auth/principal.ts';
 import { Principals } from '../../../src/auth/principals.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
+import { NodePods } from '../../../src/pods/node-pods.ts';
 import { times } from '../../support/fixtures.ts';
 
 const HOUR = 3_600_000;
@@ -13,8 +15,7 @@ const from = (authorization: string) =>
 /** Callers over a server that knows any token as the user that it names, except those named `bad…`. */
 function setUp(tokens = new Map()) {
   const server = { requests: 0, refusing: false, clockAhead: 0, extra: {} };
-  const callers = new Principals({ table: () => Object.assign(tokens, { onRestore() {} }) } as any);
-  const handle = callers.stage(async ({ caller }: any) => {
+  const send = async ({ caller }: any) => {
     server.requests++;
     const username = caller.authorization.split(/[ .]/)[1];
     return {
@@ -22,7 +23,10 @@ function setUp(tokens = new Map()) {
       headers: { date: new Date(Date.now() + server.clockAhead).toUTCString() },
       body: Buffer.from(JSON.stringify({ status: { userInfo: { username, extra: server.extra } } })),
     };
-  });
+  };
+  const store = (table: object) => ({ table: () => Object.assign(table, { onRestore() {} }) }) as any;
+  const callers = new Principals(store(tokens), new NodePods(store(new Map()), 0), send, SYSTEM_CLOCK);
+  const handle = callers.stage(send);
   return { callers, handle, server, tokens };
 }
 

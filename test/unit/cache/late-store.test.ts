@@ -1,6 +1,7 @@
 import { renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { Views } from '../../../src/cache/views/views.ts';
 import { Store } from '../../../src/store/store.ts';
@@ -34,8 +35,8 @@ test.each([
   const options = { directory: tempDir(), keyFile: join(tempDir(), 'key') };
   const open = async () => {
     const store = new Store(options, SILENT);
-    const views = new Views(store, SILENT);
-    await views.copies.open(() => true);
+    const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
+    await views.open();
     const read = (owner: string, name: string) => {
       const place = { group: '', version: 'v1', resource: 'configmaps', namespace: '', name };
       const scope = { ...place, labelSelector: '', fieldSelector: '' };

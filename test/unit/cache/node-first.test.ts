@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import Sqlite from 'libsql';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { idOf } from '../../../src/cache/views/view-key.ts';
 import { Views } from '../../../src/cache/views/views.ts';
@@ -13,8 +14,8 @@ const large = Buffer.from(randomBytes(1000).toString('hex').repeat(500));
 async function open() {
   const directory = tempDir();
   const store = new Store({ directory }, SILENT);
-  const views = new Views(store, SILENT);
-  await views.copies.open(() => true);
+  const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
+  await views.open();
   const list = (owner: string, name: string, body = large) => {
     const place = { group: '', version: 'v1', resource: 'configmaps', namespace: '', name };
     const scope = { ...place, labelSelector: '', fieldSelector: '' };
@@ -64,8 +65,8 @@ test('on a hung disk the check of the views ends, and costs none of them', async
   sqlite.exec('PRAGMA busy_timeout = 60000; BEGIN IMMEDIATE');
   views.save(all[0]);
   await expect(store.verify(all[0].id)).rejects.toThrow('the disk does not answer');
-  for (const view of all) await views.copies.verify(view);
-  expect(all.filter(({ head, unsaved }) => head.behind || unsaved)).toEqual([]);
+  for (const view of all) await views.verify(view);
+  expect(all.filter(({ head, state }) => head.behind || state.name === 'unsaved')).toEqual([]);
   sqlite.exec('ROLLBACK');
   await eventually(() => store.flush());
   expect(await views.content(all[19])).toBeDefined();

@@ -3,6 +3,7 @@ import { copyFileSync, renameSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import Sqlite from 'libsql';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { idOf } from '../../../src/cache/views/view-key.ts';
 import { Views } from '../../../src/cache/views/views.ts';
@@ -17,8 +18,8 @@ const object = (name: string, resourceVersion: string, data = '') =>
 
 async function open(directory = tempDir()) {
   const store = new Store({ directory }, SILENT);
-  const views = new Views(store, SILENT);
-  await views.copies.open(() => true);
+  const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
+  await views.open();
   const list = (owner: string, objects: RawObject[], name = '') => {
     const scope = {
       group: '',

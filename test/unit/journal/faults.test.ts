@@ -1,10 +1,12 @@
 import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { Principals } from '../../../src/auth/principals.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { createJournal, type Journal } from '../../../src/journal/journal.ts';
 import { compose } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
+import { NodePods } from '../../../src/pods/node-pods.ts';
 import { Table } from '../../../src/store/table.ts';
 
 const EVENTS = '/api/v1/namespaces/shop/events';
@@ -28,9 +30,9 @@ function setUp() {
   const tables: Record<string, Table<any>> = {};
   const table = (name: string) => (tables[name] ??= new Table(() => {}));
   const store: any = { table, flush, flushVital: flush };
-  const callers = new Principals(store);
+  const principals = new Principals(store, new NodePods(store, 0), (request) => handle(request), SYSTEM_CLOCK);
   writes = createJournal({ store, principals, log: SILENT, link: { online: true, onChange: () => () => {} } });
-  const handle = compose([writes.stage, callers.stage], async ({ body, url, rehearsal }) => {
+  const handle = compose([writes.stage, principals.stage], async ({ body, url, rehearsal }) => {
     if (rehearsal) throw new UnreachableError('rehearsed');
     server.requests++;
     if (server.answer instanceof Error) throw server.answer;
@@ -49,7 +51,7 @@ function setUp() {
       ({ status }) => status,
       ({ status }) => status.code,
     );
-  return { server, disk, tables, callers, post, record: (metadata: object) => post(EVENTS, { metadata }) };
+  return { server, disk, tables, principals, post, record: (metadata: object) => post(EVENTS, { metadata }) };
 }
 
 beforeEach(() => void jest.useFakeTimers());
@@ -178,8 +180,8 @@ test("no outage is too long for an Event, but the server's own failures are not 
 });
 
 test('a pod that started just before an outage keeps its token, though no list had it yet', async () => {
-  const { server, callers, post } = setUp();
-  callers.pods.keep(new Set(), 10);
+  const { server, principals, post } = setUp();
+  principals.pods.keep(new Set(), 10);
   await post(TOKEN, { spec });
   server.answer = 503;
   await jest.advanceTimersByTimeAsync(HOUR);
@@ -187,15 +189,15 @@ test('a pod that started just before an outage keeps its token, though no list h
 });
 
 test('a token is forgotten when the server no longer knows its account, and soon after its pod', async () => {
-  const { server, callers, post } = setUp();
+  const { server, principals, post } = setUp();
   await post(TOKEN, { spec });
   server.answer = 404;
   await post(TOKEN, { spec });
   expect(writes.report().tokens.kept).toBe(0);
   server.answer = 201;
   await post(TOKEN, { spec });
-  callers.pods.keep(new Set(), 60);
+  principals.pods.keep(new Set(), 60);
   expect(writes.report().tokens.kept).toBe(1);
-  callers.pods.keep(new Set(), 10);
+  principals.pods.keep(new Set(), 10);
   expect(writes.report().tokens.kept).toBe(0);
 });
