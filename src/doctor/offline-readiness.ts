@@ -1,11 +1,10 @@
 import type { Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
-import { requestFor } from '../cache/gc/prefetch.ts';
 import { KUBELET } from '../cache/views/view-key.ts';
 import { podsWithTokens } from '../journal/tokens.ts';
 import type { Handler } from '../kube/handler.ts';
 import { HUB_AGENT, ownRequest } from '../kube/own-request.ts';
 import { StatusError } from '../kube/status.ts';
-import { type Cached, referencesOf, withReferencesBehind } from '../pods/references.ts';
+import { type Cached, referencesOf, requestFor, withReferencesBehind } from '../pods/references.ts';
 import type { Store } from '../store/store.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';

@@ -1,7 +1,8 @@
 import type { Container, PersistentVolume, PersistentVolumeClaim, Pod } from 'kubernetes-types/core/v1.js';
-import { requestFor } from '../cache/gc/prefetch.ts';
 import { type ApiRequest, type ApiResponse, header } from '../kube/handler.ts';
-import { formatOf } from '../wire/encoding.ts';
+import { ownRequest } from '../kube/own-request.ts';
+import { pathOf } from '../kube/request.ts';
+import { contentTypeOf, formatOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { bufferResponse } from '../wire/framing.ts';
 import { type RawObject, readObject } from '../wire/raw-object.ts';
@@ -112,6 +113,17 @@ function volumeSecrets(volume: object, namespace: string): PodReference[] {
     .flatMap((it): PodReference[] =>
       it?.name ? [{ resource: 'secrets', namespace: it.namespace || namespace, name: it.name }] : [],
     );
+}
+
+/** The request by which kubelet reads it. */
+export function requestFor({ resource, namespace, name }: PodReference, signal: AbortSignal): ApiRequest {
+  const place = { group: '', version: 'v1', resource, namespace };
+  const listed = resource === 'configmaps' || resource === 'secrets';
+  const url = listed
+    ? `${pathOf(place)}?fieldSelector=${encodeURIComponent(`metadata.name=${name}`)}`
+    : pathOf({ ...place, name });
+  const headers = { accept: `${contentTypeOf('protobuf')}, ${contentTypeOf('json')}` };
+  return { ...ownRequest('GET', url, { signal, headers }), agent: 'kubelet' };
 }
 
 export type Cached = (request: ApiRequest) => Promise<ApiResponse | undefined>;

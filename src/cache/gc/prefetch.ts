@@ -1,9 +1,7 @@
 import { reflect } from '../../client/reflector.ts';
-import type { ApiRequest, Handler } from '../../kube/handler.ts';
-import { ownRequest } from '../../kube/own-request.ts';
+import type { Handler } from '../../kube/handler.ts';
 import { storageKey } from '../../kube/query.ts';
-import { pathOf } from '../../kube/request.ts';
-import { nameOfReference, type PodReference } from '../../pods/references.ts';
+import { nameOfReference, type PodReference, requestFor } from '../../pods/references.ts';
 import { contentTypeOf } from '../../wire/encoding.ts';
 import { fields } from '../../wire/fields.ts';
 import { bufferResponse } from '../../wire/framing.ts';
@@ -22,17 +20,6 @@ interface Prefetch {
   /** In seconds of time online. */
   due: number;
   watching?: AbortController;
-}
-
-/** The request by which kubelet reads it. */
-export function requestFor({ resource, namespace, name }: PodReference, signal: AbortSignal): ApiRequest {
-  const place = { group: '', version: 'v1', resource, namespace };
-  const listed = resource === 'configmaps' || resource === 'secrets';
-  const url = listed
-    ? `${pathOf(place)}?fieldSelector=${encodeURIComponent(`metadata.name=${name}`)}`
-    : pathOf({ ...place, name });
-  const headers = { accept: `${contentTypeOf('protobuf')}, ${contentTypeOf('json')}` };
-  return { ...ownRequest('GET', url, { signal, headers }), agent: KUBELET.agent };
 }
 
 /** Keeps fresh, in kubelet's name, what its pods need at the next boot and it no longer watches. */
