@@ -13,7 +13,7 @@ const MAX_REMEMBERED = 1024;
 /** Asks the server, with the reader's own credentials, whether it may make exactly this request. */
 export class Permissions {
   readonly #handle: Handler;
-  /** By the caller and the question. */
+  /** By the caller and the resource attributes. */
   readonly #recent = new Map<string, Promise<boolean>>();
 
   constructor(handle: Handler) {
@@ -39,7 +39,7 @@ export class Permissions {
     for (const key of this.#recent.keys()) if (key.startsWith(prefix)) this.#recent.delete(key);
   }
 
-  /** The server has failed this read. True if it allows the read, or fails at the hub's own plain question too. */
+  /** The server has failed this read. True if it allows the read, or fails at the hub's own access review too. */
   async survivesFailure(request: ApiRequest): Promise<boolean> {
     const { caller, verb, target, url } = request;
     if (caller.kind === 'node') return true;

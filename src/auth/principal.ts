@@ -2,7 +2,7 @@ import { hash } from 'node:crypto';
 import type { UserInfo } from 'kubernetes-types/authentication/v1.d.ts';
 
 export interface Principal {
-  /** Equal for two tokens of one user and UID that the server authorises alike, so it outlives a rotation. */
+  /** The id under which its views are kept. It is equal for all tokens with the same user, UID, groups and scopes. */
   readonly owner: string;
   readonly user: string;
   /** "" for a user that has none. Absent in a record of version 0.1.0, until its token is next seen. */
@@ -24,7 +24,7 @@ export function principalOf({ username = '', uid = '', groups = [], extra = {} }
   return { owner, user: username, uid, pod: extra[`${PER_TOKEN_EXTRA}pod-uid`]?.[0] };
 }
 
-/** An account that is made anew under an old name is somebody else. */
+/** An account that is created again under an old name has another UID, and so another `owner`. */
 export function withUid(owner: string, uid: string): string {
   return uid === '' ? owner : `${owner}#${uid}`;
 }

@@ -33,7 +33,7 @@ const MAX_TOKENS_PER_HOLDER = 8;
 const REFUSAL_MS = 10_000;
 const MAX_REFUSALS = 1024;
 
-/** Knows who a token stands for, on the server's word alone. */
+/** Turns a token into a user. It asks the server once, by a SelfSubjectReview, and stores the answer. */
 export class Principals {
   readonly pods: NodePods;
   readonly serverClock: ServerClock;
@@ -89,7 +89,7 @@ export class Principals {
     if (caller.kind === 'node') return NODE;
     const token = this.#tokenOf(caller.authorization);
     if (token === undefined || token.withdrawn) return undefined;
-    // Offline, kubelet can give a pod nothing better than its last token.
+    // Offline, kubelet cannot renew a pod's token, so an expired one is still honoured.
     if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
     this.#lastUse.set(token, this.serverClock.now());
     return token.identity;
@@ -147,7 +147,7 @@ export class Principals {
     this.#refusedUntil.set(key, this.#clock.now() + REFUSAL_MS);
   }
 
-  /** Version 0.1.0 kept no UIDs. Its owner goes to the first account that shows a token for it, and to no other. */
+  /** A record of version 0.1.0 has no UID. The first account to show such a token keeps the views; a namesake gets none. */
   #tokenOf(authorization: string): Token | undefined {
     const key = keyOf(authorization);
     const token = this.#tokens.get(key);
@@ -161,7 +161,7 @@ export class Principals {
     return this.#tokens.set(key, { ...token, identity: principal }).get(key);
   }
 
-  /** Under the owner that the same user's other tokens have, which may be one that lacks the UID. */
+  /** Gives the principal the `owner` of the same user's other tokens, which may date from before UIDs were kept. */
   #asKnown(principal: Principal): Principal {
     const { owner, uid = '' } = principal;
     const same = [...this.#tokens.values()].find(
@@ -209,7 +209,7 @@ export class Principals {
   }
 
   #isLocal({ identity, issued }: Token): boolean {
-    // Without a list of the pods, only kubelet's word places one here.
+    // Until the pods are listed, only a token that kubelet got shows that its pod is on this node.
     return identity.pod !== undefined && this.pods.has(identity.pod) && (issued === true || this.pods.listed);
   }
 }

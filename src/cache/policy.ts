@@ -93,7 +93,7 @@ export class CachePolicy extends Notifier {
   readerOf(request: ApiRequest, principal: Principal): Reader | undefined {
     const reader = { owner: principal.owner, user: principal.user, agent: request.agent };
     if (this.selects(principal, request.agent)) return reader;
-    const query = request.query;
+    const { query } = request;
     const follows = (viewKey: ViewKey): boolean =>
       !isHubsOwn(viewKey) &&
       !isKubelet(viewKey) &&

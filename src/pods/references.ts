@@ -20,7 +20,7 @@ export interface PodReferences {
   readonly account: string;
   /** Its claims' volumes, and their Secrets, follow from `needsBehind`. */
   readonly references: readonly PodReference[];
-  /** Its ResourceClaims, by `nameOfNeed`. They are only kept, since they do not change under a pod. */
+  /** Its ResourceClaims, by `nameOfReference`. They are only kept, since they do not change under a pod. */
   readonly devices: readonly string[];
 }
 

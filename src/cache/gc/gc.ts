@@ -14,7 +14,7 @@ import {
   isInUse,
   keptForNextBoot,
   MAX_VIEWS,
-  MAX_VIEWS_PER_CALLER,
+  MAX_VIEWS_PER_PRINCIPAL,
   overLimit,
 } from './retention.ts';
 
@@ -38,7 +38,7 @@ export class GarbageCollector {
 
   readonly #parts: GcParts;
   #inUse: InUse | undefined;
-  /** Of the pod list when it was last read. */
+  /** The pod list's `edition` when it was last read. */
   #edition: number | undefined = -1;
   #unverified: View[] = [];
   #evictionLogged = Number.NEGATIVE_INFINITY;
@@ -96,7 +96,7 @@ export class GarbageCollector {
     const { views, maxBytes } = this.#parts;
     const { owner } = grown.head.subject;
     const owned = views.index.ownedBy(owner);
-    if (owner !== NODE.owner && owned.size > MAX_VIEWS_PER_CALLER) {
+    if (owner !== NODE.owner && owned.size > MAX_VIEWS_PER_PRINCIPAL) {
       const all = [...owned];
       this.#evict([all.find(({ id }) => views.feeds.watchers(id) === 0) ?? (all[0] as View)]);
     }

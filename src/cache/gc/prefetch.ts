@@ -9,10 +9,10 @@ import { isStale, type View } from '../views/view.ts';
 import { isKubelet, KUBELET } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 
-/** For what the node may only get, and for what cannot change without being made anew. */
+/** How often to get what the node may not watch, and immutable objects, which can only be replaced. */
 const POLL_SECONDS = 600;
-/** kubelet gets the first go at what a new pod needs, and is between two watches now and then. */
-const PATIENCE_SECONDS = 10;
+/** The wait before a prefetch: kubelet may be about to read the object, or be between two watches of it. */
+const DELAY_SECONDS = 10;
 const REQUEST_TIMEOUT_MS = 60_000;
 const immutability = fields<{ immutable?: boolean }>(['immutable']);
 
@@ -52,12 +52,12 @@ export class Prefetcher {
     const views = this.#views.index
       .near(KUBELET, query)
       .filter((view) => isKubelet(view.head.subject) && view.head.subject.scope.name === reference.name);
-    const prefetch = this.#prefetches.get(nameOfReference(reference)) ?? { due: now + PATIENCE_SECONDS };
+    const prefetch = this.#prefetches.get(nameOfReference(reference)) ?? { due: now + DELAY_SECONDS };
     this.#prefetches.set(nameOfReference(reference), prefetch);
     const watchers = views.reduce((sum, { id }) => sum + this.#views.feeds.watchers(id), 0);
     if (watchers > Number(prefetch.watching !== undefined)) {
       prefetch.watching?.abort();
-      Object.assign(prefetch, { watching: undefined, due: now + PATIENCE_SECONDS + 1 });
+      Object.assign(prefetch, { watching: undefined, due: now + DELAY_SECONDS + 1 });
     }
     const known = views.filter((view) => !isStale(view)).sort((a, b) => b.head.sequence - a.head.sequence)[0];
     if (!known) prefetch.due = Math.min(prefetch.due, now + POLL_SECONDS / 10);
@@ -69,7 +69,7 @@ export class Prefetcher {
       const request = requestFor(reference, AbortSignal.timeout(REQUEST_TIMEOUT_MS));
       void this.#recorded(request)
         .then(bufferResponse)
-        .catch(() => Object.assign(prefetch, { due: now + PATIENCE_SECONDS }));
+        .catch(() => Object.assign(prefetch, { due: now + DELAY_SECONDS }));
     }
   }
 

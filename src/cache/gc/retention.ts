@@ -8,7 +8,7 @@ const UNUSED_SECONDS = 24 * 3600;
 /** Long enough for a pod to be replaced by one that needs the same. */
 const SECRET_UNUSED_SECONDS = 30;
 export const MAX_VIEWS = 20_000;
-export const MAX_VIEWS_PER_CALLER = 1000;
+export const MAX_VIEWS_PER_PRINCIPAL = 1000;
 /** Of each resource, how many of kubelet's views may stay only because a pod of their time is still there. */
 const MAX_OUTSTAYING = 512;
 /** Evicting a little more than needed keeps it rare. */
@@ -16,7 +16,7 @@ const EVICT_TO = 0.9;
 
 /** What the pods on the node rely on. */
 export interface InUse {
-  /** By `nameOfNeed`. */
+  /** By `nameOfReference`. */
   readonly objects: ReadonlySet<string>;
   readonly users: ReadonlySet<string>;
   readonly hasVolumes: boolean;
@@ -45,7 +45,7 @@ export function keptForNextBoot(views: readonly View[], inUse: InUse): Set<View>
     if (!isKubelet(view.head.subject) || view.head.sequence <= inUse.since || isInUse(view, inUse)) continue;
     if (group !== '' || (resource !== 'secrets' && resource !== 'pods')) join(byResource, `${group}/${resource}`, view);
   }
-  // Beside one pod that stays for years, short-lived ones would leave their objects without end.
+  // The limit matters where one pod stays for years while short-lived ones keep adding views.
   const mayMatter = ({ head: { subject } }: View): number =>
     Number(subject.scope.namespace === '' || inUse.namespaces.has(subject.scope.namespace));
   const mostUseful = (alike: Set<View>): View[] =>

@@ -17,7 +17,7 @@ interface Record {
   readonly observations: Observation[];
 }
 
-/** Counted in observations. A large one counts as several. Past a limit they are merged into two coarse ones. */
+/** In the units of `weightOf`. Past a limit, a record's observations are merged into two coarse ones. */
 const MAX_WEIGHT = { node: 2048, other: 128, allOthers: 8192 };
 
 /**
@@ -27,7 +27,7 @@ const MAX_WEIGHT = { node: 2048, other: 128, allOthers: 8192 };
 export class Observations {
   readonly #views: Views;
   readonly #records: Table<Record>;
-  /** Of all principals but the node, as of the last `settle`, and what was added since. */
+  /** The weight of all records but the node's. */
   #weight = 0;
 
   constructor(views: Views, store: Store) {
@@ -43,14 +43,14 @@ export class Observations {
     this.#records.onRestore(restored);
   }
 
-  /** Whether an answer about this scope could outdate a view, other than the one that it comes `from`. */
+  /** Whether an answer to this query could outdate a view, other than the one that it comes `from`. */
   matters(owner: string, query: Query, from?: View): boolean {
     return (
       this.#rivals(owner, query).some((head) => head !== from?.head) || this.#views.feeds.isFilling({ owner }, query)
     );
   }
 
-  /** The lowest resourceVersion among the views that an answer about this scope could outdate. */
+  /** The lowest resourceVersion among the views that an answer to this query could outdate. */
   oldestVersion(owner: string, query: Query): string {
     const versions = this.#rivals(owner, query).map(({ resourceVersion }) => resourceVersion);
     return versions.sort(compareVersions)[0] ?? '';
@@ -76,7 +76,7 @@ export class Observations {
     this.#save(key, owner, resource, needed ? [...others, observation] : others);
   }
 
-  /** Those that an answer from this view would go back on. `objects` gives that answer's, where the hub can read it. */
+  /** The observations that an answer from this view would contradict. `objects` gives its objects, if they are readable. */
   contradicting(
     owner: string,
     head: ViewHead,
@@ -161,7 +161,7 @@ function isAboutTheSame(a: Fact, b: Fact): boolean {
   return a.labelSelector === b.labelSelector && a.fieldSelector === b.fieldSelector && a.upTo === b.upTo;
 }
 
-/** Whether a view that lacks the first is refused wherever it would be for lacking the second. */
+/** Whether `a` alone outdates every answer that `b` would. */
 function implies(a: Fact, b: Fact): boolean {
   if (a.version === '') return false;
   if (a.state === 'unknown') return a.namespace + a.name === '';
@@ -181,7 +181,7 @@ function weightOf(observations: readonly Observation[]): number {
   return bytes >> 8;
 }
 
-/** Says no more than that something was seen: up to which version, and when, for those that have none. */
+/** Replaces observations by two that outdate every older view: one by version, and one by time. */
 function merged(observations: readonly Observation[]): Observation[] {
   return [true, false].flatMap((versioned) => {
     const some = observations.filter(({ version }) => (version !== '') === versioned);

@@ -24,7 +24,7 @@ const TELLING = new Set([
   'resize',
   'ephemeralcontainers',
 ]);
-/** Past these, a list outdates more of the older views than it need. */
+/** Limits on what is noted of one list. Past them the note is coarser, and outdates more views. */
 const MAX_KEYS = 1024;
 const MAX_NEWER_OBJECTS = 256;
 const MAX_LABELS = 256;
@@ -38,7 +38,7 @@ export function observe(
   from: View | undefined,
 ): ApiResponse {
   if (!request.target || !TELLING.has(request.target.subresource)) return response;
-  const query = request.query;
+  const { query } = request;
   const observer = new Observer(observations, owner, request, query);
   // A view may come about while a watch is open.
   if (request.verb === 'watch' && response.status === 200) return observer.watch(response);
@@ -69,7 +69,7 @@ class Observer {
     else if (status === 409 || (status === 422 && !creates && verb !== 'list')) this.#about('unknown');
     else if (status >= 300) return response;
     else if (verb === 'delete' || verb === 'deletecollection' || (verb === 'create' && !creates)) {
-      // An object with finalizers stays, but has changed, which its older copy contradicts all the same.
+      // With finalizers the object is only marked as deleted, but its older copy is outdated either way.
       if (!options.dryRun) this.#about(verb === 'delete' ? 'gone' : 'unknown');
       else if (verb === 'delete') return this.#document(response);
     } else return (verb === 'list' && this.#list(response)) || this.#document(response);
@@ -147,7 +147,7 @@ class Observer {
         if (compareVersions(resourceVersion, oldest) <= 0) return;
         if (compareVersions(resourceVersion, highest) > 0) highest = resourceVersion;
         if (newer.length > MAX_NEWER_OBJECTS) return;
-        // They are held for as long as the reader takes, and one object can have a megabyte of them.
+        // Labels stay in memory until the client has read the list, and one object can have a megabyte of them.
         if (labels <= MAX_LABELS) labels += Object.keys(object.labels).length;
         newer.push(factOf(object, labels <= MAX_LABELS));
       },
@@ -156,7 +156,7 @@ class Observer {
         else for (const fact of newer) this.#note(fact);
         const { namespace, name, labelSelector, fieldSelector } = this.#query;
         if (extent === 'part' || (name !== '' && keys.length > 0)) return;
-        // Any other object is in doubt: the list has lacked it, or the hub has not noted that it had it.
+        // An object whose key is not noted counts as absent from the list.
         const upTo = extent === 'start' && keys.length <= MAX_KEYS ? lastKey : undefined;
         this.#note({ state: 'listed', namespace, name, labelSelector, fieldSelector, version, keys, upTo });
       },
@@ -164,7 +164,7 @@ class Observer {
   }
 
   #document(response: ApiResponse): ApiResponse {
-    // The receipt for a queued Event is not the server's word.
+    // The answer for a queued Event is the hub's own, and tells nothing about the cluster.
     if (header(response.headers, 'cache-status').includes('queued')) return response;
     return whenWhole(response, MAX_READ_BYTES, (whole) => {
       const { version = '', objects, next = '' } = whole ? readDocument(whole) : {};

@@ -9,7 +9,7 @@ import type { Selection, ViewContent } from './list.ts';
 import type { VersionMatch } from './version-match.ts';
 
 const INITIAL_BATCH_BYTES = 128 << 10;
-/** The server's shortest, for a watch that sets none. */
+/** The server's shortest timeout for a watch that sets none. */
 const DEFAULT_TIMEOUT_SECONDS = 1800;
 const LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600;
 
@@ -41,7 +41,7 @@ export class Cursor {
     this.#endsInitial = sendInitialEvents === true && allowWatchBookmarks;
   }
 
-  /** Undefined where the view's history does not reach back to the moment. */
+  /** Undefined where the view's history does not reach back to the version that is asked for. */
   static open(
     state: ViewContent,
     selection: Selection,
@@ -107,7 +107,7 @@ export class Cursor {
     this.#content = undefined;
   }
 
-  /** Nothing that it has not taken happened up to this version. */
+  /** Moves the position on. No event up to this version may be left to take. */
   advance(version: string): void {
     if (compareVersions(version, this.position) > 0) this.position = version;
   }

@@ -21,7 +21,7 @@ export function reaches(version: string, versionMatch: VersionMatch): boolean {
   return !('version' in versionMatch) || compareVersions(version, versionMatch.version) >= 0;
 }
 
-/** One page, or all. Undefined where the view does not know the moment that is asked for. */
+/** One page, or all. Undefined where the view does not have the version that is asked for. */
 export function listFrom(
   state: ViewContent,
   selection: Selection,
@@ -67,7 +67,7 @@ export function listFrom(
   };
 }
 
-/** One at a time, since a new shape is a copy. */
+/** Lazily, since reducing an object to its metadata copies it. */
 function* shaped(items: RawObject[], { shape }: Selection): Generator<RawObject> {
   for (const item of items) yield shape(item);
 }
@@ -91,7 +91,7 @@ function namespaceOf({ namespace, fieldSelector }: Query): string {
   return namespace || (/(?:^|,)metadata\.namespace==?([a-z0-9-]+)(?:,|$)/.exec(fieldSelector)?.[1] ?? '');
 }
 
-/** How a view's objects become the answer to a question that is the same or narrower. */
+/** How a view's objects become the answer to a query that is the view's own or narrower. */
 export interface Selection {
   readonly scope: Query;
   readonly encoding: Encoding;
@@ -103,7 +103,7 @@ export interface Selection {
 
 const METADATA_FIELDS = /^(metadata\.[^,]*,?)*$/;
 
-/** Undefined where the hub cannot evaluate what the question adds. The view's scope must cover the question's. */
+/** Undefined where the hub cannot evaluate the query's selectors. The view must cover the query. */
 export function select(head: ViewHead, query: Query, form: Form): Selection | undefined {
   const { subject, type } = head;
   const reshaped = form !== subject.form;

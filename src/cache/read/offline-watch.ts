@@ -26,7 +26,7 @@ export async function* offlineWatch(
   yield* cursor.initialEvents();
   const missed = cursor.take();
   if (!missed) return;
-  // An event's bytes are a slice of the whole view's.
+  // Until they are sent, the events keep the whole view's bytes in memory.
   const giveBack = cursor.lend('changes');
   cursor.close();
   try {

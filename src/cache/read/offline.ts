@@ -32,7 +32,7 @@ import { offlineWatch } from './offline-watch.ts';
 import { isBootList, overlaid, overlayOf } from './overlay.ts';
 import { type VersionMatch, versionMatchOf } from './version-match.ts';
 
-/** The server refuses some other names outright, and quotes the rest in its own way. */
+/** The names for which the hub can write the server's own 404. The server refuses or escapes others. */
 const PLAIN_NAME = /^[\w.:@+=, -]*$/;
 
 /** A view that may answer. `holder` has the objects: the view itself, or the shared view that it reads. */
@@ -52,7 +52,7 @@ interface Asked {
   readonly resume: Handler | undefined;
 }
 
-/** What a view makes of a question: the answer, that an older view may know, or that none may be trusted. */
+/** The answer from a view; `unknown` where the next view may have one; `unsafe` where no view may answer. */
 type Verdict = ApiResponse | 'unknown' | 'unsafe';
 
 export interface OfflineParts {
@@ -141,7 +141,7 @@ export class Offline {
     return documents.map((view): Candidate => ({ view, holder: view, range, form: 'document' })).sort(byRecency);
   }
 
-  /** What the principal has seen that this view's answer would go back on. */
+  /** What the principal has seen that an answer from this view would contradict. */
   #contradicting(asked: Asked, { holder, form }: Candidate, content: WatchCache): Observation[] {
     const { request, query, versionMatch, owner } = asked;
     const { head } = holder;
@@ -193,7 +193,7 @@ export class Offline {
     const selection = select(head, query, form);
     if (!selection || !fitsNamespacing(query, content, false)) return 'unknown';
     if (!reaches(state.version, versionMatch)) {
-      // A position in another question's history, such as a bookmark, says nothing about this view.
+      // The client is ahead. That makes the view stale only if the client got its version from this very query.
       const same =
         view === holder && covers(query, head.subject.scope) && (agent === head.subject.agent || !isVital({ owner }));
       const provable = !head.drifting && !request.rehearsal && !this.#parts.views.isPinned(view);
@@ -225,13 +225,13 @@ function asksForBootList(asked: Asked, { head: { subject } }: View): boolean {
 }
 
 function byRecency({ view: a, holder: x }: Candidate, { view: b, holder: y }: Candidate): number {
-  // A caller may be allowed to list what it may not get.
+  // A remembered 403 comes first: a caller may be allowed to list what it may not get.
   const refusals = Number(b.head.reply?.status === 403) - Number(a.head.reply?.status === 403);
   const same = x.head.resourceVersion === y.head.resourceVersion && x.head.resourceVersion !== '';
   return refusals || (same ? 0 : y.head.sequence - x.head.sequence);
 }
 
-/** The server knows no namespace for a Node, and no Pod by name without one. */
+/** False for a URL that the server does not have, such as a Node in a namespace or a Pod outside one. */
 function fitsNamespacing({ namespace }: Query, content: WatchCache, byName: boolean): boolean {
   const namespaced = content.entries()[0]?.[0].includes('/');
   return namespaced === undefined || (namespace === '' ? !byName || !namespaced : namespaced);

@@ -6,9 +6,9 @@ import type { Description } from '../views/view.ts';
 import { idOf, isVital, type ViewKey } from '../views/view-key.ts';
 import type { Listing, Views } from '../views/views.ts';
 
-/** A continue token outlives neither etcd's compaction nor this. */
-const PAGE_PATIENCE_MS = 5 * 60_000;
-/** For the node, and again for all others. */
+/** How long to wait for a list's next page. etcd's compaction ends a continue token about as soon. */
+const PAGE_TIMEOUT_MS = 5 * 60_000;
+/** Lists that wait for their next page: so many for the node, and as many for all others together. */
 const MAX_UNFINISHED = 64;
 
 interface Unfinished {
@@ -56,7 +56,7 @@ export class ListRecorder {
     this.#take(id)?.discard();
     const alike = [...this.#unfinished].flatMap(([other, { vital }]) => (vital === list.vital ? other : []));
     if (alike.length >= MAX_UNFINISHED) this.#take(alike[0] as string)?.discard();
-    const timer = setTimeout(() => this.#take(id)?.discard(), PAGE_PATIENCE_MS).unref();
+    const timer = setTimeout(() => this.#take(id)?.discard(), PAGE_TIMEOUT_MS).unref();
     this.#unfinished.set(id, { ...list, timer });
   }
 

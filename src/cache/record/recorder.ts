@@ -55,7 +55,7 @@ export function recording({ store, views, principals, policy, podList, relists, 
     }
 
     function record(viewKey: ViewKey, request: ApiRequest, response: ApiResponse, askedAt: number): ApiResponse {
-      // A look into the past says nothing about the present.
+      // A list at an old resourceVersion must not become a view beside a newer one.
       const { continue: page, resourceVersion } = request.options;
       const past = page === '' && versionMatchOf(request)?.at === 'exactly';
       const isLater = (view: View): boolean =>
@@ -91,7 +91,7 @@ export function recording({ store, views, principals, policy, podList, relists, 
       const askedAt = views.sequence;
       const response = await next(request);
       if (response.status >= 300) return response;
-      const query = request.query;
+      const { query } = request;
       // A Lease is renewed every few seconds, and is of no use once it is old.
       if (request.verb === 'delete' || query.resource === 'leases') {
         forget(reader, query);
@@ -134,8 +134,8 @@ export function recording({ store, views, principals, policy, podList, relists, 
   }
 
   /**
-   * A reader of a shared view that passes through for once needs no copy, as long as that view is being fed. Then its
-   * watch ends, or it would see what the view lacks. Its next one starts the view again.
+   * For a watch that goes to the server although its reader has a grant. It is not recorded while the shared view is
+   * being fed. It ends once that stops, or it would get ahead of the view. The next watch starts the view again.
    */
   async function* whileFed(source: string, events: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
     for await (const batch of events) {

@@ -36,7 +36,7 @@ export function recordObject(views: Views, viewKey: ViewKey, object: RawObject, 
   }
 }
 
-/** A watch has brought this object, so the copy that a get or a write left ahead of it has done its job. */
+/** A watch has brought this object, so the copy that a get or a write left is no longer needed. */
 export function dropCopy(views: Views, watched: ViewKey, { meta }: RawObject): void {
   for (const view of views.index.near(watched, { ...watched.scope, namespace: meta.namespace, name: meta.name })) {
     const { subject, resourceVersion, reply } = view.head;

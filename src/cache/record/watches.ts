@@ -25,7 +25,7 @@ export interface WatchContext {
   relist(viewKey: ViewKey, request: ApiRequest): Promise<string>;
 }
 
-/** Passes a watch's events on, and records them from the moment at which `subject` names a view for them. */
+/** Passes a watch's events on, and records them from the moment at which `viewKey` names a view for them. */
 export async function* recordWatch(
   context: WatchContext,
   request: ApiRequest,
@@ -77,10 +77,10 @@ class WatchRecorder {
   #position: string;
   /** The initial events of a streaming list, until their end. */
   #initial: { readonly listing: Listing; whole: boolean } | undefined;
-  /** A watch with no resourceVersion starts nobody knows where, but before any list that is asked for later. */
+  /** Whether `#position` is known. For a watch with no resourceVersion it is not, until the view is listed again. */
   #placed: boolean;
   #backlog: { readonly from: string; readonly events: WatchEvent[]; bytes: number } | undefined;
-  #mending = false;
+  #relisting = false;
   #ended = false;
 
   /** `streaming` says that the initial events of a streaming list come next. */
@@ -92,7 +92,7 @@ class WatchRecorder {
     this.#id = idOf(viewKey);
     this.#placed = position !== '';
     this.#position = position;
-    this.#unwatch = views.feeds.watch(this.#id, () => this.#initial || this.#mending || this.#extend([], false));
+    this.#unwatch = views.feeds.watch(this.#id, () => this.#initial || this.#relisting || this.#extend([], false));
     if (streaming) this.#initial = { listing: views.listing(viewKey, askedAt), whole: true };
     else this.#extend([], this.#placed && !views.index.get(this.#id)?.head.drifting);
   }
@@ -131,7 +131,7 @@ class WatchRecorder {
     return [];
   }
 
-  /** `proof` says that a gap shows the client to have seen what the view lacks. */
+  /** With `proof`, a gap between view and watch means that the client has seen more, so the view becomes stale. */
   #extend(events: WatchEvent[], proof: boolean): void {
     if (this.#ended) return;
     const { views } = this.#context;
@@ -152,14 +152,14 @@ class WatchRecorder {
       if (this.#backlog.bytes > MAX_BACKLOG_BYTES) this.#backlog = undefined;
       this.#request.meter?.hold(this, this.#backlog?.bytes ?? 0);
     }
-    if (!this.#mending) void this.#mend();
+    if (!this.#relisting) void this.#relist();
   }
 
-  async #mend(): Promise<void> {
+  async #relist(): Promise<void> {
     const { views, relists, relist } = this.#context;
     const { signal } = this.#request;
     const inStep = (): boolean => this.#placed && views.extend(this.#id, this.#position, []);
-    this.#mending = true;
+    this.#relisting = true;
     while (!this.#ended && !signal.aborted && !inStep()) {
       if (views.saving && relists.hasRoom(this.#viewKey) && relists.start(this.#id)) {
         const from = this.#position;
@@ -179,6 +179,6 @@ class WatchRecorder {
       }
       await sleep(WAIT_MS, undefined, { signal, ref: false }).catch(() => {});
     }
-    this.#mending = false;
+    this.#relisting = false;
   }
 }

@@ -9,7 +9,7 @@ import { type Form, idOf, isVital, type ViewKey, viewKeyOf } from '../views/view
 import type { Views } from '../views/views.ts';
 
 const REVIEW_URL = '/apis/authorization.k8s.io/v1/subjectaccessreviews';
-/** As long as the server lets an informer's watch outlive its permission. */
+/** An informer's watch can outlast its permission for about as long on the server itself. */
 const REVIEW_SECONDS = 600;
 const REVIEWS_AT_ONCE = 8;
 

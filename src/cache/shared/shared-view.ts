@@ -19,15 +19,17 @@ import { idOf, SHARED_AGENT, type ViewKey } from '../views/view-key.ts';
 import type { Listing, Views } from '../views/views.ts';
 
 /** How long readers wait for the disk before they go to the server. */
-const DISK_PATIENCE_MS = 2000;
-const LIST_PATIENCE_MS = 30 * 60_000;
+const DISK_TIMEOUT_MS = 2000;
+const LIST_TIMEOUT_MS = 30 * 60_000;
 /** With the link up, a watch that has not opened after two of these is not going to. */
-const WATCH_PATIENCE_MS = 5000;
+const WATCH_TIMEOUT_MS = 5000;
 /** The server sends a bookmark two seconds before a watch ends. */
 const BOOKMARK_TIMEOUT_SECONDS = 3;
 /** How long the resumed watch gets to bring what the view has missed, before a second one is opened. */
-const RESUME_PATIENCE_MS = 300;
+const RESUME_TIMEOUT_MS = 300;
 const RETRY_PROOF_MS = 10 * 60_000;
+
+const SHARED_READER = { owner: NODE.owner, user: NODE.user, agent: SHARED_AGENT };
 
 export interface SharingContext {
   readonly views: Views;
@@ -39,7 +41,7 @@ export interface SharingContext {
 }
 
 /** The one list and watch of a resource in one encoding, as the node. */
-export class SharedView {
+export class SharedView extends Notifier {
   readonly id: string;
   readonly resource: Resource;
   readonly encoding: Encoding;
@@ -52,7 +54,6 @@ export class SharedView {
 
   readonly #context: SharingContext;
   readonly #stopped = new AbortController();
-  readonly #changed = new Notifier();
   readonly #key: ViewKey;
   readonly #unpin: () => void;
   /** Set while the view counts as watched. */
@@ -65,16 +66,9 @@ export class SharedView {
   #current: Promise<boolean> | undefined;
 
   constructor(context: SharingContext, { group, version, resource }: Resource, encoding: Encoding) {
+    super();
     const query = { group, version, resource, namespace: '', name: '', labelSelector: '', fieldSelector: '' };
-    this.#key = {
-      owner: NODE.owner,
-      user: NODE.user,
-      agent: SHARED_AGENT,
-      verb: 'list',
-      scope: query,
-      form: 'objects',
-      encoding,
-    };
+    this.#key = { ...SHARED_READER, verb: 'list', scope: query, form: 'objects', encoding };
     this.id = idOf(this.#key);
     this.resource = query;
     this.encoding = encoding;
@@ -82,7 +76,7 @@ export class SharedView {
     this.#unpin = context.views.pin(this.id);
     const unlisten = context.link.onChange(() => {
       this.#current = undefined;
-      this.#changed.notify();
+      this.notify();
     });
     this.#stopped.signal.addEventListener('abort', unlisten);
     void this.#run();
@@ -97,11 +91,11 @@ export class SharedView {
   /** Waits for the first list, or for the watch that resumes from the disk. */
   async settled(signal: AbortSignal): Promise<void> {
     const { link } = this.#context;
-    if (!(await until(() => this.#phase !== 'loading', this, DISK_PATIENCE_MS, signal))) return;
+    if (!(await until(() => this.#phase !== 'loading', this, DISK_TIMEOUT_MS, signal))) return;
     await until(
       () => this.#phase === 'live' || this.problem !== undefined || !link.online,
       this,
-      LIST_PATIENCE_MS,
+      LIST_TIMEOUT_MS,
       signal,
     );
   }
@@ -122,7 +116,7 @@ export class SharedView {
     if (!this.live) return false;
     if (this.#current) return this.#current;
     const proof = this.#proveCurrent(
-      AbortSignal.any([this.#stopped.signal, AbortSignal.timeout(WATCH_PATIENCE_MS)]),
+      AbortSignal.any([this.#stopped.signal, AbortSignal.timeout(WATCH_TIMEOUT_MS)]),
     ).catch(() => false);
     this.#current = proof;
     // A watch that the link's loss has cut short ends as cleanly as one with nothing to tell.
@@ -138,10 +132,6 @@ export class SharedView {
     if (compareVersions(version, this.live?.head.resourceVersion ?? '') <= 0) return false;
     const latest = await this.#latest(signal);
     return latest !== '' && compareVersions(version, latest) > 0;
-  }
-
-  onChange(listener: () => void): () => void {
-    return this.#changed.onChange(listener);
   }
 
   stop(): void {
@@ -222,7 +212,7 @@ export class SharedView {
       ?.resourceVersion;
     const content = this.live && contentOf(this.live);
     if (!version || !content) return false;
-    if (await until(() => this.#hasReached(version), content, RESUME_PATIENCE_MS, signal)) return true;
+    if (await until(() => this.#hasReached(version), content, RESUME_TIMEOUT_MS, signal)) return true;
     let quiet = true;
     for await (const batch of this.#watchBriefly(1, signal)) {
       if (this.#hasReached(version)) return true;
@@ -247,12 +237,7 @@ export class SharedView {
     try {
       const response = await this.#ask(ownRequest('GET', `${pathOf(this.resource)}?${query}`, options));
       const watch = frameWatch(response);
-      if (!watch)
-        throw new StatusError(
-          response.status,
-          '',
-          `a watch of ${qualifiedName(this.resource)} got HTTP ${response.status}`,
-        );
+      if (!watch) throw new StatusError(response.status, '', `a watch got HTTP ${response.status}`);
       for await (const batch of watch.body.events) {
         const events = batch.filter(({ type }) => type !== 'ERROR');
         this.#context.views.extend(this.id, from, events);
@@ -268,14 +253,14 @@ export class SharedView {
     return this.#context.source({ ...request, agent: SHARED_AGENT });
   }
 
-  /** The link may be up for pods and not for the node, whose certificate has expired. Readers must not wait on that. */
+  /** Opens the reflector's watch. Readers stop waiting for it if it stays unanswered with the link up. */
   async #watch(request: ApiRequest): Promise<ApiResponse> {
     let waits = 0;
     this.#position = request.options.resourceVersion;
     const timer = setInterval(() => {
       waits = this.#context.link.online ? waits + 1 : 0;
       if (waits === 2) this.#enter(this.#phase, 'the node cannot open its watch');
-    }, WATCH_PATIENCE_MS).unref();
+    }, WATCH_TIMEOUT_MS).unref();
     const timeout = this.#context.clock.now() + 1000 * (request.options.timeoutSeconds - 1);
     const response = await this.#ask({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
     if (response.status === 200 && this.#context.clock.now() < timeout) this.#enter('live');
@@ -290,6 +275,6 @@ export class SharedView {
       this.#unwatch?.();
       this.#unwatch = undefined;
     }
-    this.#changed.notify();
+    this.notify();
   }
 }

@@ -1,9 +1,8 @@
 import type { Permissions } from '../../auth/permissions.ts';
 import type { Principals } from '../../auth/principals.ts';
 import { aheadOfServer } from '../../client/relist.ts';
-import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
+import { type ApiRequest, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
-import type { Query } from '../../kube/request.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { Encoding } from '../../wire/encoding.ts';
@@ -14,9 +13,8 @@ import type { Observations } from '../observe/observations.ts';
 import { Cursor } from '../read/cursor.ts';
 import { listFrom, reaches, select, selected } from '../read/list.ts';
 import { type VersionMatch, versionMatchOf } from '../read/version-match.ts';
-import { contentOf, type RoutedResponse, type View } from '../views/view.ts';
+import { contentOf, type RoutedResponse } from '../views/view.ts';
 import { acceptedBy, type Form, formOf, isKeptRead } from '../views/view-key.ts';
-import type { WatchCache } from '../views/watch-cache.ts';
 import type { Grants } from './grants.ts';
 import { SharedView, type SharingContext } from './shared-view.ts';
 import { sharedWatch } from './shared-watch.ts';
@@ -38,7 +36,7 @@ export interface SharedReport {
 export type Bypass =
   'not shared' | 'not authorised' | 'only the server can tell' | 'cheaper to ask' | 'view not in step' | 'error';
 
-/** What is known about those who read. */
+/** What decides who may read, and remembers it. */
 export interface Access {
   readonly principals: Principals;
   readonly grants: Grants;
@@ -50,7 +48,6 @@ interface Reading {
   /** The hub asks, for a filter's input. */
   readonly own: boolean;
   readonly request: ApiRequest;
-  readonly query: Query;
   readonly versionMatch: VersionMatch;
   readonly form: Form;
   readonly encoding: Encoding;
@@ -69,7 +66,7 @@ export class Sharing {
     this.#resources = new Set(resources.map(nameOf));
   }
 
-  /** The answer from a shared view, or why there is none. Only a reader that has left makes it reject. */
+  /** The answer from a shared view, or why there is none. It rejects only if the reader has left. */
   serve(request: ApiRequest): Bypass | Promise<RoutedResponse | Bypass> {
     const reading = this.#reading(request);
     if (typeof reading === 'string') return reading;
@@ -108,7 +105,7 @@ export class Sharing {
     if (!this.#context.link.online) return 'view not in step';
     const [range] = acceptedBy(request);
     const form = formOf(request, range);
-    const query = request.query;
+    const { query } = request;
     let versionMatch = versionMatchOf(request);
     const indented = request.options.pretty || WANTS_PRETTY.test(header(request.headers, 'user-agent'));
     if (!versionMatch || !range?.encoding || form === 'document' || (indented && range.encoding === 'json'))
@@ -121,11 +118,11 @@ export class Sharing {
       // Proving that the view is current would take longer than asking for so little.
       else if (verb === 'list' && (query.namespace !== '' || query.name !== '')) return 'cheaper to ask';
     }
-    return { request, query, versionMatch, form, encoding: range.encoding, own };
+    return { request, versionMatch, form, encoding: range.encoding, own };
   }
 
-  async #serve(reading: Reading): Promise<RoutedResponse | Bypass> {
-    const { request, query, versionMatch, form, encoding, own } = reading;
+  async #serve({ request, versionMatch, form, encoding, own }: Reading): Promise<RoutedResponse | Bypass> {
+    const { query } = request;
     const { principals, permissions, observations, grants } = this.#access;
     const key = `${nameOf(query)} ${encoding}`;
     if (this.#shared.get(key)?.refused) return 'not shared';
@@ -151,30 +148,20 @@ export class Sharing {
     const content = view && contentOf(view);
     if (!content) return 'view not in step';
     const { head } = view;
-    const objects = (): RawObject[] => selected(content, select(head, query, form));
+    const selection = select(head, query, form);
+    if (!selection) return 'view not in step';
+    const objects = (): RawObject[] => selected(content, selection);
     if (present && principal && observations.contradicting(principal.owner, head, query, objects).length > 0)
       return 'view not in step';
-    const response = this.#answer(reading, shared, view, content);
+    const state = { content, version: head.resourceVersion };
+    const watches = request.verb === 'watch' && (versionMatch.at === 'after' || reaches(state.version, versionMatch));
+    const cursor = watches && Cursor.open(state, selection, versionMatch, request);
+    const response = cursor
+      ? watchResponse(encoding, sharedWatch(shared, view, content, cursor, request))
+      : request.verb === 'list' && listFrom(state, selection, versionMatch, request);
     if (!response) return 'view not in step';
     if (principal) grants.give(request, principal, view, form);
     return { response, view };
-  }
-
-  #answer(
-    { request, query, versionMatch, form, encoding }: Reading,
-    shared: SharedView,
-    view: View,
-    content: WatchCache,
-  ): ApiResponse | undefined {
-    const { head } = view;
-    const selection = select(head, query, form);
-    if (!selection) return undefined;
-    const state = { content, version: head.resourceVersion };
-    if (request.verb === 'list') return listFrom(state, selection, versionMatch, request);
-    const cursor =
-      (versionMatch.at === 'after' || reaches(state.version, versionMatch)) &&
-      Cursor.open(state, selection, versionMatch, request);
-    return cursor ? watchResponse(encoding, sharedWatch(shared, view, content, cursor, request)) : undefined;
   }
 }
 

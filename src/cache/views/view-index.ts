@@ -54,7 +54,7 @@ export class ViewIndex {
   }
 
   /**
-   * A principal has one view of a question, whichever of its agents asks. kubelet and the hub keep their own, since
+   * A principal has one view of a query, whichever of its agents asks. kubelet and the hub keep their own, since
    * those are kept and checked by other rules.
    */
   resolve(viewKey: ViewKey): ViewKey {

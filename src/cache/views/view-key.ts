@@ -47,8 +47,8 @@ export function documentKey(request: ApiRequest): string {
 
 export function idOf({ owner, agent, verb, scope, form, encoding, request }: ViewKey): string {
   const { group, version, resource, namespace, name, labelSelector, fieldSelector } = scope;
-  const question = [verb, group, version, resource, namespace, name, labelSelector, fieldSelector];
-  return JSON.stringify([owner, agent, ...question, form, request ?? encoding]);
+  const parts = [verb, group, version, resource, namespace, name, labelSelector, fieldSelector];
+  return JSON.stringify([owner, agent, ...parts, form, request ?? encoding]);
 }
 
 /** The agent of the shared views. No User-Agent can claim it, since an agent ends at the first slash. */
