@@ -1,6 +1,7 @@
 import { join } from 'node:path';
 import { Principals } from './auth/principals.ts';
 import type { Clock } from './base/clock.ts';
+import { hostPort } from './base/net.ts';
 import { keepHeapSmall } from './base/runtime-tuning.ts';
 import type { Log, Metric } from './base/telemetry.ts';
 import { VERSION } from './base/version.ts';
@@ -24,7 +25,6 @@ import { compose } from './kube/handler.ts';
 import { guardMembership } from './membership.ts';
 import { NodePods } from './pods/node-pods.ts';
 import { serveAdmin } from './server/admin.ts';
-import { hostPort } from './server/listen.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
 import { gauge, type Histogram } from './server/metrics.ts';
 import { storeOptions } from './store/protocol.ts';
@@ -106,7 +106,10 @@ export async function startHub(options: HubOptions, logRequests: boolean): Promi
   serving.start();
   await selfCheck?.start(upstream, () => statusOf(options, parts));
   notReady = undefined;
-  const ports = { kubelet: `http://127.0.0.1:${proxyPort}`, pods: `https://${hostPort(address, proxySecurePort)}` };
+  const ports = {
+    kubelet: `http://127.0.0.1:${proxyPort}`,
+    pods: `https://${hostPort({ host: address, port: proxySecurePort })}`,
+  };
   log.info({ version: VERSION, nodeName, ...ports }, 'the hub is ready');
 
   return {

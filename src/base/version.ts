@@ -1,4 +1,3 @@
 import { createRequire } from 'node:module';
 
-/** This file and the bundles made from it all sit one directory below package.json. */
-export const VERSION: string = createRequire(import.meta.url)('../package.json').version;
+export const VERSION: string = createRequire(import.meta.url)('kube-outpost/package.json').version;

@@ -1,6 +1,7 @@
 import { uptime } from 'node:os';
 import { basename } from 'node:path';
-import type { Endpoint } from '../install/installation.ts';
+import type { HostPort } from '../base/net.ts';
+import { hostPort } from '../base/net.ts';
 import { SETTINGS_FILE } from '../install/layout.ts';
 import type { Pod } from '../kube/objects.ts';
 import { shipped, someOf } from './finding.ts';
@@ -36,7 +37,7 @@ export interface Unserved {
 
 /** What the running hub knows, and what doctor has found out before. */
 export interface Circumstances {
-  readonly hub: Endpoint;
+  readonly hub: HostPort;
   /** Absent while the hub is stopped: then nobody's silence means anything. */
   readonly cachedAgents?: readonly string[];
   readonly unserved?: readonly Unserved[];
@@ -85,7 +86,7 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
     });
 
   const ofFiles = (hasAsked('the network plugin') ? [] : sights.pluginFiles).map((name) => {
-    const fix = `restart the pod that writes it: ${RESTART_OUTDATED}; or make its server https://${spell(around.hub)}`;
+    const fix = `restart the pod that writes it: ${RESTART_OUTDATED}; or make its server https://${hostPort(around.hub)}`;
     return problem(
       { name, role: 'the network plugin' },
       { reason: 'bypass', why: 'it names the API server, not the hub', fix },
@@ -104,19 +105,19 @@ function isAt(address: string, pod: Pod | undefined): boolean {
 }
 
 function ofDetour(program: Program, { kind, to }: Omit<Detour, 'process'>, around: Circumstances): Cause {
-  if (kind === 'direct') return bypassing(program, around, `it talks to ${spell(to)}, past the hub`);
+  if (kind === 'direct') return bypassing(program, around, `it talks to ${hostPort(to)}, past the hub`);
   if (kind === 'proxy') {
-    const why = `its HTTPS_PROXY sends what is meant for the hub to ${spell(to)}`;
+    const why = `its HTTPS_PROXY sends what is meant for the hub to ${hostPort(to)}`;
     return bypassing(program, around, why, `add ${around.hub.host} to NO_PROXY where its HTTPS_PROXY is set`);
   }
   const policy = shipped('networkpolicy.yaml');
   const fix = `let it through the firewall; for a NetworkPolicy, run \`${kubectlIn(program.pod)} apply -f ${policy}\``;
-  return { reason: 'bypass', why: `its connections to the hub at ${spell(to)} get no answer`, fix };
+  return { reason: 'bypass', why: `its connections to the hub at ${hostPort(to)} get no answer`, fix };
 }
 
 function bypassing({ role, pod }: Actor, { hub, outdated }: Circumstances, why: string, remedy?: string): Cause {
   let fix =
-    remedy ?? (pod ? USE_HUB : `point it at https://${spell(hub)} with a token, unless it can do without the API`);
+    remedy ?? (pod ? USE_HUB : `point it at https://${hostPort(hub)} with a token, unless it can do without the API`);
   if (role === 'kube-proxy' && !remedy) fix = "remove its --master, and give it no kubeconfig but its ConfigMap's";
   if (role === 'kubelet') fix = 'run `outpost install`, and see that trusted-executables names it';
   else if (pod && !outdated) fix = `if it is older than the hub: ${RESTART_OUTDATED}; otherwise ${fix}`;
@@ -173,8 +174,4 @@ function workloadOf({ metadata }: Pod): string | undefined {
 
 function kubectlIn(pod: Pod | undefined): string {
   return pod ? `kubectl -n ${pod.metadata?.namespace}` : 'kubectl';
-}
-
-function spell({ host, port }: Endpoint): string {
-  return `${host.includes(':') ? `[${host}]` : host}:${port}`;
 }

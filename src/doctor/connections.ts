@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { SocketAddress } from 'node:net';
 import { endianness } from 'node:os';
-import type { Endpoint } from '../install/installation.ts';
+import type { HostPort } from '../base/net.ts';
 import { type Process, readProc } from './processes.ts';
 
 const CONNTRACK = '/proc/net/nf_conntrack';
@@ -16,8 +16,8 @@ const STATES = new Map<string, Connection['state']>([
 ]);
 
 export interface Connection {
-  readonly local: Endpoint;
-  readonly remote: Endpoint;
+  readonly local: HostPort;
+  readonly remote: HostPort;
   readonly state: 'open' | 'dialling' | 'closed';
   readonly inode: string;
 }
@@ -30,7 +30,7 @@ export async function connectionsAround({ pid }: Process): Promise<Connection[]>
 /** A connection that has ended, as the kernel's connection tracking remembers it. */
 export interface Flow {
   readonly from: string;
-  readonly to: Endpoint;
+  readonly to: HostPort;
   /** Differs from `to` where that is a ClusterIP. */
   readonly answeredBy: string;
 }
@@ -54,7 +54,7 @@ export function parseConnections(table: string): Connection[] {
   });
 }
 
-export function isSame(a: Endpoint, b: Endpoint | undefined): boolean {
+export function isSame(a: HostPort, b: HostPort | undefined): boolean {
   return a.host === b?.host && a.port === b.port;
 }
 
@@ -64,7 +64,7 @@ export function canonical(host: string): string {
   return new SocketAddress({ address: host, family: 'ipv6' }).address.replace(/^::ffff:(?=\d+\.)/, '');
 }
 
-function endpointOf(text: string): Endpoint {
+function endpointOf(text: string): HostPort {
   const [address = '', port = ''] = text.split(':');
   const bytes = Buffer.from(address, 'hex');
   if (endianness() === 'LE') bytes.swap32();

@@ -1,7 +1,8 @@
 import { existsSync, statfsSync, statSync } from 'node:fs';
 import { dirname } from 'node:path';
+import type { HostPort } from '../base/net.ts';
 import { readIfPresent } from '../install/changes.ts';
-import { type Endpoint, type Installation, isTaken, namesEndpoint } from '../install/installation.ts';
+import { type Installation, isTaken, namesEndpoint } from '../install/installation.ts';
 import type { Kubelet } from '../install/kubelet.ts';
 import { dropInOf, HUB_SOCKET, HUB_SOCKET_FILE, HUB_UNIT, HUB_UNIT_FILE } from '../install/layout.ts';
 import type { RunningContainer } from '../install/runtime.ts';
@@ -78,7 +79,7 @@ export function checkKey(kind: 'tpm' | 'file' | 'plain', hasTpm: boolean): Findi
     : ok('key', `there is no TPM: ${message}`);
 }
 
-export async function checkKubelet(kubelet: Kubelet, hub: Endpoint): Promise<Finding[]> {
+export async function checkKubelet(kubelet: Kubelet, hub: HostPort): Promise<Finding[]> {
   const { kubeconfig = '', unit } = kubelet;
   const reinstall = 'run `outpost install`';
   if (!namesEndpoint(kubeconfig, hub)) {

@@ -1,8 +1,9 @@
 import { lookup } from 'node:dns/promises';
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
+import type { HostPort } from '../base/net.ts';
 import { readIfPresent } from '../install/changes.ts';
-import { type Endpoint, namesEndpoint } from '../install/installation.ts';
+import { namesEndpoint } from '../install/installation.ts';
 import { type Connection, canonical, connectionsAround, endedFlows, type Flow, isSame } from './connections.ts';
 import { environmentOf, listProcesses, type Process, readProc, socketsOf } from './processes.ts';
 
@@ -11,13 +12,13 @@ const CNI_DIR = '/etc/cni/net.d';
 /** The ways that lead to the API from this node. */
 export interface Routes {
   /** The hub's address for pods. */
-  readonly hub: Endpoint;
+  readonly hub: HostPort;
   /** By name or address. */
-  readonly servers: readonly Endpoint[];
+  readonly servers: readonly HostPort[];
   /** The ClusterIP of the Service `kubernetes`. */
-  readonly service: Endpoint | undefined;
+  readonly service: HostPort | undefined;
   /** The proxy that a client with these variables asks for this address. */
-  proxyFor(address: Endpoint, environment: Record<string, string>): Endpoint | undefined;
+  proxyFor(address: HostPort, environment: Record<string, string>): HostPort | undefined;
 }
 
 /** A connection that does not end at the hub. */
@@ -26,7 +27,7 @@ export interface Detour {
   readonly process: Process;
   /** `blocked` is an attempt to reach the hub that gets no answer. */
   readonly kind: 'direct' | 'proxy' | 'blocked';
-  readonly to: Endpoint;
+  readonly to: HostPort;
 }
 
 export interface Sights {
@@ -66,7 +67,7 @@ export async function look(routes: Routes): Promise<Sights> {
 async function pastTheHub(
   all: Connection[],
   routes: Routes,
-  servers: Endpoint[],
+  servers: HostPort[],
   host: Process,
 ): Promise<Connection[]> {
   const { hub, service } = routes;
@@ -103,7 +104,7 @@ async function detoursOf(member: Process, suspect: Connection[], all: Connection
 }
 
 /** With the uplink down, a name may have no address. */
-async function resolve({ host, port }: Endpoint): Promise<Endpoint[]> {
+async function resolve({ host, port }: HostPort): Promise<HostPort[]> {
   const found = await lookup(host, { all: true }).catch(() => []);
   return found.map(({ address }) => ({ host: canonical(address), port }));
 }

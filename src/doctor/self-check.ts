@@ -1,10 +1,10 @@
 import { uptime } from 'node:os';
+import { addressOf, type HostPort, hostPort } from '../base/net.ts';
 import type { HubOptions, HubStatus } from '../hub.ts';
 import type { Handler, Stage } from '../kube/handler.ts';
-import { hostPort } from '../server/listen.ts';
 import { WHY } from '../server/unserved.ts';
 import type { Store } from '../store/store.ts';
-import { type Address, addressOf, proxyFor } from '../upstream/proxy.ts';
+import { proxyFor } from '../upstream/proxy.ts';
 import type { Upstream } from '../upstream/upstream.ts';
 import { Questions } from './questions.ts';
 import type { Surroundings } from './reboot.ts';
@@ -67,9 +67,9 @@ export function surroundingsOf(options: HubOptions, status: HubStatus | undefine
     unserved: status?.traffic.unserved?.map((client) => {
       return { ...client, why: WHY[client.reason], at: uptime() - (Date.now() - Date.parse(client.last)) / 1000 };
     }),
-    proxyFor({ host, port }, environment): Address | undefined {
+    proxyFor(address, environment): HostPort | undefined {
       try {
-        const proxy = proxyFor(new URL(`https://${hostPort(host, port)}`), undefined, environment);
+        const proxy = proxyFor(new URL(`https://${hostPort(address)}`), undefined, environment);
         return proxy && addressOf(proxy);
       } catch {
         // A pod's variables may hold anything.

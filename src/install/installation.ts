@@ -2,13 +2,9 @@ import { once } from 'node:events';
 import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { join } from 'node:path';
+import type { HostPort } from '../base/net.ts';
 import type { KubeletView } from './pods.ts';
 import { output } from './systemd.ts';
-
-export interface Endpoint {
-  readonly host: string;
-  readonly port: number;
-}
 
 export interface HubState {
   readonly online: boolean;
@@ -25,7 +21,7 @@ export interface Installation {
   readonly rootDir: string;
   readonly cacheDir: string;
   /** Where kubelet, pods and the operator reach it. */
-  readonly endpoints: { readonly kubelet: Endpoint; readonly pods: Endpoint; readonly admin: Endpoint };
+  readonly endpoints: { readonly kubelet: HostPort; readonly pods: HostPort; readonly admin: HostPort };
   /** Undefined unless the hub is ready. */
   state(): Promise<HubState | undefined>;
   /** The API server, as the node. */
@@ -43,7 +39,7 @@ export interface Installation {
 }
 
 /** Whether something listens there. An address that the machine lacks is free. */
-export async function isTaken(endpoint: Endpoint): Promise<boolean> {
+export async function isTaken(endpoint: HostPort): Promise<boolean> {
   const server = createServer().listen(endpoint);
   try {
     await once(server, 'listening');
@@ -67,7 +63,7 @@ export async function removeInterface({ interfaceName: name }: Installation): Pr
 }
 
 /** Whether the file has a URL of the endpoint. Some put brackets around an address whatever its family. */
-export function namesEndpoint(file: string, { host, port }: Endpoint): boolean {
+export function namesEndpoint(file: string, { host, port }: HostPort): boolean {
   if (!statSync(file, { throwIfNoEntry: false })?.isFile()) return false;
   const [, ...rests] = readFileSync(file, 'utf8').replace(/[[\]]/g, '').split(`//${host}:${port}`);
   return rests.some((rest) => !/^\d/.test(rest));

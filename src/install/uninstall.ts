@@ -1,9 +1,10 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
+import type { HostPort } from '../base/net.ts';
 import { VERDICT_ANNOTATION } from '../doctor/annotation.ts';
 import type { Changes } from './changes.ts';
 import { installedUnits } from './hub-service.ts';
-import { cacheFiles, type Endpoint, type Installation, namesEndpoint, removeInterface } from './installation.ts';
+import { cacheFiles, type Installation, namesEndpoint, removeInterface } from './installation.ts';
 import { findKubelet, type Kubelet, runningKubelet } from './kubelet.ts';
 import {
   DOWNGRADE_DROP_IN,
@@ -130,7 +131,7 @@ async function removeVerdict(site: Installation, changes: Changes): Promise<void
 }
 
 /** Static pods, whose UIDs are plain hashes, get the variables too, but have no account to use them with. */
-function usersOf({ host, port }: Endpoint, running: RunningContainer[]): RunningContainer[] {
+function usersOf({ host, port }: HostPort, running: RunningContainer[]): RunningContainer[] {
   return running.filter(
     ({ env, podUid }) =>
       env.KUBERNETES_SERVICE_HOST === host && env.KUBERNETES_SERVICE_PORT === String(port) && podUid.includes('-'),
@@ -138,7 +139,7 @@ function usersOf({ host, port }: Endpoint, running: RunningContainer[]): Running
 }
 
 /** Calico and Multus copy the API's address into their files. */
-export function filesNaming(endpoint: Endpoint, dir: string): string[] {
+export function filesNaming(endpoint: HostPort, dir: string): string[] {
   const entries = existsSync(dir) ? readdirSync(dir, { recursive: true, encoding: 'utf8' }) : [];
   return entries
     .map((entry) => join(dir, entry))

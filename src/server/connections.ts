@@ -1,4 +1,5 @@
 import type { Socket } from 'node:net';
+import { isConnected } from '../base/net.ts';
 import { type Account, Budget, type Holder } from './budget.ts';
 import { COSTS, LIMITS } from './limits.ts';
 
@@ -161,7 +162,8 @@ export class Connections {
   #sweep(): void {
     this.#minutes++;
     for (const { socket, requests, idleSince } of this.all) {
-      if (requests.size === 0 && this.#minutes - idleSince > LIMITS.idleMinutes) socket.destroy();
+      const idle = requests.size === 0 && this.#minutes - idleSince > LIMITS.idleMinutes;
+      if (idle || !isConnected(socket)) socket.destroy();
     }
     for (const [address, idle] of this.#idleByAddress) if (idle.size === 0) this.#idleByAddress.delete(address);
   }

@@ -1,9 +1,6 @@
 import { once } from 'node:events';
-import { type AddressInfo, isIPv6, type Server } from 'node:net';
-
-export function hostPort(host: string, port: number): string {
-  return `${isIPv6(host) ? `[${host}]` : host}:${port}`;
-}
+import type { AddressInfo, Server } from 'node:net';
+import { hostPort } from '../base/net.ts';
 
 const BACKLOG = 4096;
 
@@ -31,7 +28,7 @@ export async function listen(server: Server, host: string, port: number, flag: s
   try {
     await once(server.listen({ host, port, backlog: BACKLOG }), 'listening');
   } catch (error) {
-    throw new ListenError(hostPort(host, port), flag, error as Error);
+    throw new ListenError(hostPort({ host, port }), flag, error as Error);
   }
 }
 
@@ -43,5 +40,5 @@ export async function adopt(server: Server, fd: number): Promise<string> {
     throw new ListenError(`descriptor ${fd}`, 'LISTEN_FDS', error as Error);
   }
   const { address = 'no TCP address', port = 0 } = (server.address() ?? {}) as Partial<AddressInfo>;
-  return hostPort(address, port);
+  return hostPort({ host: address, port });
 }

@@ -10,6 +10,7 @@ import { createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { TLSSocket } from 'node:tls';
+import { hostPort } from '../base/net.ts';
 import type { Log, Metric } from '../base/telemetry.ts';
 import type { Handler } from '../kube/handler.ts';
 import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
@@ -19,7 +20,7 @@ import { FairScheduler } from './fair-scheduler.ts';
 import type { ForwardOptions } from './forward/forwarder.ts';
 import { type Certificate, Handshakes } from './handshakes.ts';
 import { LIMITS, Quota } from './limits.ts';
-import { adopt, hostPort, type ListenError, listen, passedSockets } from './listen.ts';
+import { adopt, type ListenError, listen, passedSockets } from './listen.ts';
 import { gauge, type Histogram } from './metrics.ts';
 import { PeerCredentials } from './peer-credentials/peers.ts';
 import { Stalls } from './stalls.ts';
@@ -82,7 +83,8 @@ export class Listeners {
     const { proxyPort, proxySecurePort, secureAddresses } = this.#options;
     const held = await this.#adoptPlain();
     const plain = async (host: string): Promise<void> => {
-      if (!held.has(hostPort(host, proxyPort))) await this.#listen(host, proxyPort, '--proxy-port', this.#acceptPlain);
+      if (!held.has(hostPort({ host, port: proxyPort })))
+        await this.#listen(host, proxyPort, '--proxy-port', this.#acceptPlain);
     };
     await plain('127.0.0.1');
     await plain('::1').catch((error: ListenError) => {

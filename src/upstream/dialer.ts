@@ -8,8 +8,9 @@ import {
   type SecureContext,
   type TLSSocket,
 } from 'node:tls';
+import { addressOf } from '../base/net.ts';
 import type { Cluster, Credential } from '../kube/credentials.ts';
-import { addressOf, connectThrough, proxyFor } from './proxy.ts';
+import { connectThrough, proxyFor } from './proxy.ts';
 
 const DIAL_TIMEOUT_MS = 20_000;
 /** Longer than any other idle time here, so that only quiet logs and terminals pay for TCP keep-alives. */

@@ -2,20 +2,8 @@ import { once } from 'node:events';
 import { request } from 'node:http';
 import { BlockList, isIP, type Socket } from 'node:net';
 import { urlToHttpOptions } from 'node:url';
+import { addressOf, type HostPort } from '../base/net.ts';
 import { SettingError } from '../kube/setting-error.ts';
-
-export interface Address {
-  /** An IPv6 address has no brackets. */
-  readonly host: string;
-  readonly port: number;
-}
-
-export function addressOf(url: URL): Address {
-  return {
-    host: urlToHttpOptions(url).hostname ?? '',
-    port: Number(url.port || (url.protocol === 'http:' ? 80 : 443)),
-  };
-}
 
 /** The proxy that kubelet would use for this server: the kubeconfig's, else by `HTTPS_PROXY` and `NO_PROXY`. */
 export function proxyFor(server: URL, configured: string | undefined, env: NodeJS.ProcessEnv): URL | undefined {
@@ -32,7 +20,7 @@ export function proxyFor(server: URL, configured: string | undefined, env: NodeJ
 }
 
 /** One entry of `NO_PROXY`: `*`, a network, or an address or domain with an optional port. */
-function covers(entry: string, { host, port }: Address): boolean {
+function covers(entry: string, { host, port }: HostPort): boolean {
   if (entry === '*') return true;
   const [, name = entry, onlyPort] = /^\[(.+)\](?::(\d+))?$/.exec(entry) ?? /^([^:]+):(\d+)$/.exec(entry) ?? [];
   if (name === '' || (onlyPort && Number(onlyPort) !== port)) return false;

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { type ClientHttp2Session, connect, constants } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
+import { isConnected } from '../base/net.ts';
 import { type Exchange, type Flow, STREAM_WINDOW } from './exchange.ts';
 
 const SESSION_WINDOW = 8 << 20;
@@ -132,7 +133,8 @@ class Session {
     const unanswered = this.#quiet - (this.#pingedAt ?? this.#quiet) >= PING_PATIENCE_MS;
     // A session that is closing cannot be pinged.
     const worthAsking = this.#streams > 0 && !this.#session.closed;
-    if (unanswered || (this.#quiet >= OVERDUE_MS && !worthAsking)) this.destroy(new Error('the connection is silent'));
+    const silent = unanswered || (this.#quiet >= OVERDUE_MS && !worthAsking);
+    if (silent || !isConnected(this.#socket)) this.destroy(new Error('the connection is silent'));
     else if (this.#quiet >= OVERDUE_MS) this.verify();
     if (unanswered) this.#onSilent();
   }

@@ -1,14 +1,17 @@
 import { get, type IncomingMessage } from 'node:http';
 import { text } from 'node:stream/consumers';
+import { hostPort } from '../../base/net.ts';
 import type { HubStatus } from '../../hub.ts';
-import { hostPort } from '../../server/listen.ts';
 
 const TIMEOUT_MS = 5000;
 
 /** Asks the hub on this machine. Rejects, saying why, where none runs or it is not ready. */
 export async function fetchStatus(settings: { bindAddress: string; servePort: number }): Promise<HubStatus> {
   const { bindAddress, servePort } = settings;
-  const where = hostPort(['0.0.0.0', '::'].includes(bindAddress) ? '127.0.0.1' : bindAddress, servePort);
+  const where = hostPort({
+    host: ['0.0.0.0', '::'].includes(bindAddress) ? '127.0.0.1' : bindAddress,
+    port: servePort,
+  });
   const options = { agent: false, signal: AbortSignal.timeout(TIMEOUT_MS) };
   const response = await new Promise<IncomingMessage>((resolve, reject) => {
     get(`http://${where}/v1/status`, options, resolve).on('error', (error: NodeJS.ErrnoException) => {

@@ -1,5 +1,5 @@
+import { hostPort } from '../../base/net.ts';
 import type { HubStatus } from '../../hub.ts';
-import { hostPort } from '../../server/listen.ts';
 import { WHY } from '../../server/unserved.ts';
 import { columns, formatAge, formatSize } from '../columns.ts';
 
@@ -17,7 +17,10 @@ export function statusScreen(status: HubStatus, now: number): string {
         `${version} on ${nodeName}, ${workingMode} mode, up ${formatAge(uptimeSeconds)}, ${formatSize(memoryBytes)} of memory`,
       ],
     ],
-    ['Listening', [`http://127.0.0.1:${proxyPort} for kubelet, https://${hostPort(address, securePort)} for pods`]],
+    [
+      'Listening',
+      [`http://127.0.0.1:${proxyPort} for kubelet, https://${hostPort({ host: address, port: securePort })} for pods`],
+    ],
     ['Link', linkLines(status, now)],
     ['Credentials', credentialLines(status, now)],
     ['Serving', servingLines(status, now)],
@@ -76,7 +79,7 @@ function forwardingLines({ forwarding, address }: HubStatus): (string | undefine
   if (!forwarding) return [];
   const { names, port, problem } = forwarding;
   return [
-    names[0] && `the kubernetes Service, ${names[0]}, to ${hostPort(address, port)}`,
+    names[0] && `the kubernetes Service, ${names[0]}, to ${hostPort({ host: address, port })}`,
     alarm(problem && `the kubernetes Service is not forwarded: ${problem}`),
   ];
 }

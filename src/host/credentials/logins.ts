@@ -1,5 +1,6 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
+import { hostPort } from '../../base/net.ts';
 import { SettingError } from '../../kube/setting-error.ts';
 import { type KeyPair, nodeNameIn, parseKeyPair, validityOf } from '../pki/key-pair.ts';
 import { pinned } from './bootstrap.ts';
@@ -56,7 +57,7 @@ export function loginSource(options: LoginOptions): LoginSource {
   if (bootstrapMode === 'token')
     throw new SettingError('--bootstrap-mode=token needs --bootstrap-file or --join-token');
   if (options.inCluster && host) {
-    const server = new URL(`https://${host.includes(':') ? `[${host}]` : host}:${port}`);
+    const server = new URL(`https://${hostPort({ host, port: Number(port) })}`);
     return { setting: "the pod's service account", load: (read) => podLogin(server, read) };
   }
   throw new SettingError('--kubeconfig is not set, so there is no server and there are no credentials');

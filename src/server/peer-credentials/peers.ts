@@ -1,10 +1,11 @@
 import type { Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { isConnected } from '../../base/net.ts';
 import type { Log } from '../../base/telemetry.ts';
 import type { Unserved } from '../unserved.ts';
 import { pacer } from './pace.ts';
 import { isTrustedUser, TrustedProcesses } from './processes.ts';
-import { findOwners, isConnected } from './sockets.ts';
+import { findOwners } from './sockets.ts';
 
 /** The kernel can skip a row when its table changes between two pages. */
 const ATTEMPTS = 3;

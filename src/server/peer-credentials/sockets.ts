@@ -1,6 +1,7 @@
 import { closeSync, existsSync, openSync, readSync } from 'node:fs';
 import type { Socket } from 'node:net';
 import { endianness } from 'node:os';
+import { isConnected } from '../../base/net.ts';
 import type { Pace } from './pace.ts';
 
 export interface SocketOwner {
@@ -23,6 +24,7 @@ export async function findOwners(sockets: readonly Socket[], pace: Pace): Promis
     for (const rows of readRows(table)) {
       for (const [, ends, uid, inode] of rows.matchAll(ESTABLISHED)) {
         const socket = wanted.get(ends as string);
+        // After a reset the same two ends may belong to a new connection, perhaps kubelet's.
         if (socket && isConnected(socket)) owners.set(socket, { uid: Number(uid), link: `socket:[${inode}]` });
       }
       if (owners.size === sockets.length) break;
@@ -45,15 +47,6 @@ export async function establishedIn(dir: string, pace: Pace): Promise<{ port: nu
     }
   }
   return found;
-}
-
-/**
- * After a reset the same two ends may belong to a new connection, perhaps kubelet's. Node.js remembers a socket's
- * peer, so only its handle can tell whether the kernel still does.
- */
-export function isConnected(socket: Socket): boolean {
-  const { _handle: handle } = socket as Socket & { _handle?: { getpeername(out: object): number } };
-  return handle?.getpeername({}) === 0;
 }
 
 /** The kernel hands out a page of whole rows at a time. */

@@ -182,3 +182,18 @@ test.concurrent("the node's writes go over HTTP/2, more at once than one session
   expect(await write()).toBe('2.0 7');
   expect(new Set(await Promise.all(times(250, write)))).toEqual(new Set(['2.0 7']));
 });
+
+test.concurrent('a reset in the middle of busy watches ends them, though node:http2 may miss it', async () => {
+  const { url } = await startImpostor((_, response) => {
+    Readable.from(times(1000, () => Buffer.alloc(16_000))).pipe(response.on('error', () => {}));
+  });
+  const cut = async (after: number) => {
+    const { relay, send } = await connectByRelay({ target: url });
+    const watch = ownRequest('GET', '/api/v1/pods?watch=1', { signal: AbortSignal.timeout(60_000) });
+    const answers = await Promise.all(times(3, () => send(watch)));
+    relay.cutAfter(after, 'dropConnections');
+    return Promise.all(answers.map(({ body }) => readBody(body, 1e8).catch(({ name }) => name)));
+  };
+  const endings = await Promise.all(times(24, (i) => cut(300_000 + i * 50_000)));
+  expect(new Set(endings.flat())).toEqual(new Set(['ConnectionError']));
+});
