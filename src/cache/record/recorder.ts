@@ -78,10 +78,9 @@ export function recording({ store, views, principals, policy, podList, relists, 
         return reader && keyFor(reader, request, response);
       };
       const first = viewKey();
-      const source = (first && views.index.get(idOf(first))?.head.source) ?? '';
       const events =
-        views.feeds.watchers(source) > 0
-          ? whileFed(source, framed.body.events)
+        first && isFed(idOf(first))
+          ? whileFed(idOf(first), framed.body.events)
           : recordWatch({ views, relists, relist, askedAt, selection: policy }, request, framed.body.events, viewKey);
       return { ...framed, body: new WatchBody(framed.body.encoding, events) };
     }
@@ -133,13 +132,18 @@ export function recording({ store, views, principals, policy, podList, relists, 
     return views.index.resolve(viewKeyOf(reader, request, request.query, form, encoding));
   }
 
+  /** Whether this view is a grant, and its shared view follows the server. */
+  function isFed(id: string): boolean {
+    return views.feeds.watchers(views.index.get(id)?.head.source ?? '') > 0;
+  }
+
   /**
-   * For a watch that goes to the server although its reader has a grant. It is not recorded while the shared view is
-   * being fed. It ends once that stops, or it would get ahead of the view. The next watch starts the view again.
+   * For a watch that goes to the server although its reader has a grant, and so is not recorded. It ends once the shared
+   * view stops or a list replaces the grant, since nothing would keep the reader's view fresh. The next watch does.
    */
-  async function* whileFed(source: string, events: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
+  async function* whileFed(id: string, events: AsyncIterable<WatchEvent[]>): AsyncGenerator<WatchEvent[]> {
     for await (const batch of events) {
-      if (views.feeds.watchers(source) === 0) return;
+      if (!isFed(id)) return;
       yield batch;
     }
   }

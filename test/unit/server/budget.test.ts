@@ -98,7 +98,7 @@ describe('the meter counts', () => {
     await chunks.next();
     expect(mebibytes()).toBe(0);
     content.put('a', undefined);
-    content.announce();
+    content.notify();
     expect(mebibytes()).toBe(1);
     content.close();
     expect(mebibytes()).toBe(3);
