@@ -1,32 +1,35 @@
 import { join } from 'node:path';
 import { Principals } from './auth/principals.ts';
 import type { Clock } from './base/clock.ts';
-import { hostPort } from './base/net.ts';
+import { addressOf, hostPort } from './base/net.ts';
 import { keepHeapSmall } from './base/runtime-tuning.ts';
-import type { Log, Metric } from './base/telemetry.ts';
+import { gauge, type Log, type Metric } from './base/telemetry.ts';
 import { VERSION } from './base/version.ts';
 import { Cache } from './cache/cache.ts';
 import type { CacheReport } from './cache/report.ts';
 import { Views } from './cache/views/views.ts';
 import type { Settings } from './cli/settings/index.ts';
 import { SelfCheck } from './doctor/self-check.ts';
-import { Filtering, type FilteringOptions } from './filtering/filtering.ts';
-import type { Selected } from './filtering/selection.ts';
+import type { Hub } from './filtering/api.ts';
+import { Filtering } from './filtering/filtering.ts';
+import { isEnabled, type Selected } from './filtering/selection.ts';
 import type { FilteringReport } from './filtering/stats.ts';
-import { Forwarding, type ForwardingReport, wantsForwarding } from './forwarding.ts';
 import type { Credentials, CredentialsReport } from './host/credentials/credentials.ts';
+import { type ForwardingReport, ServiceForwarding } from './host/forwarding.ts';
 import { keepInterface } from './host/interface.ts';
+import { holdMembership } from './host/membership.ts';
 import type { KeyPair } from './host/pki/key-pair.ts';
 import { openLocalCa } from './host/pki/local-ca.ts';
 import { ServingCertificate, type ServingReport } from './host/pki/serving.ts';
 import { claimRootDir } from './host/root-dir.ts';
-import { createJournal, type Journal, type JournalReport } from './journal/journal.ts';
+import { Journal, type JournalReport } from './journal/journal.ts';
+import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
-import { guardMembership } from './membership.ts';
 import { NodePods } from './pods/node-pods.ts';
+import { ReportedStatus } from './pods/reported-status.ts';
 import { serveAdmin } from './server/admin.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
-import { gauge, type Histogram } from './server/metrics.ts';
+import type { Histogram } from './server/metrics.ts';
 import { storeOptions } from './store/protocol.ts';
 import { Store } from './store/store.ts';
 import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
@@ -39,6 +42,8 @@ export interface HubOptions extends Settings {
   readonly secureAddresses: readonly string[];
   readonly selection: readonly Selected[];
   readonly credentials: Credentials;
+  readonly cluster: Cluster;
+  readonly logRequests: boolean;
   readonly log: Log;
   readonly clock: Clock;
 }
@@ -69,87 +74,47 @@ export interface RunningHub {
   close(): Promise<void>;
 }
 
-interface OfflineParts {
-  readonly principals: Principals;
-  readonly journal: Journal;
-  readonly cache: Cache;
-  readonly selfCheck: SelfCheck;
+interface AssembledHub extends RunningHub {
+  status(): HubStatus;
+  metrics(): (Metric | Histogram)[];
 }
 
-type Parts = Partial<Omit<OfflineParts, 'principals'>> & {
-  readonly upstream: Upstream;
-  readonly serving: ServingCertificate;
-  readonly forwarding: Forwarding | undefined;
-  readonly filtering: Filtering;
-  readonly store: Store;
-  readonly listeners: Listeners;
-};
-
 /** Resolves once the hub answers, which needs no API server. */
-export async function startHub(options: HubOptions, logRequests: boolean): Promise<RunningHub> {
-  const { nodeName, address, proxyPort, proxySecurePort, credentials, log } = options;
+export async function startHub(options: HubOptions): Promise<RunningHub> {
+  const { nodeName, address, proxyPort, proxySecurePort, log } = options;
   await claimRootDir(options.rootDir, log);
-  let parts: Parts | undefined;
-  let notReady: string | undefined = 'starting';
-  await serveAdmin({
-    ...options,
-    notReady: () => notReady,
-    metrics: () => (parts ? metricsOf(options, parts) : []),
-    status: () => statusOf(options, parts as Parts),
-  });
-
-  parts = await assemble(options, logRequests);
-  const { upstream, serving, forwarding, filtering, cache, journal, store, selfCheck, listeners } = parts;
-  // First, so that kube-proxy is never told of the real endpoints in between.
-  await forwarding?.start(listeners);
-  await listeners.listen();
-  serving.start();
-  await selfCheck?.start(upstream, () => statusOf(options, parts));
-  notReady = undefined;
-  const ports = {
-    kubelet: `http://127.0.0.1:${proxyPort}`,
-    pods: `https://${hostPort({ host: address, port: proxySecurePort })}`,
+  // The admin port opens first, and says that the hub is starting.
+  const state: { hub?: AssembledHub; notReady?: string } = { notReady: 'starting' };
+  const pages = {
+    notReady: (): string | undefined => state.notReady,
+    metrics: (): (Metric | Histogram)[] => state.hub?.metrics() ?? [],
+    status: (): object => state.hub?.status() ?? {},
   };
-  log.info({ version: VERSION, nodeName, ...ports }, 'the hub is ready');
-
+  await serveAdmin({ host: options.bindAddress, port: options.servePort }, pages);
+  const hub = await assemble(options);
+  Object.assign(state, { hub, notReady: undefined });
+  const pods = `https://${hostPort({ host: address, port: proxySecurePort })}`;
+  log.info({ version: VERSION, nodeName, kubelet: `http://127.0.0.1:${proxyPort}`, pods }, 'the hub is ready');
   return {
-    async close(): Promise<void> {
-      notReady = 'stopping';
-      await listeners.close();
-      for (const part of [serving, forwarding, filtering, selfCheck, cache, journal]) part?.close();
-      await store.close();
-      for (const part of [upstream, credentials]) part.close();
+    close(): Promise<void> {
+      state.notReady = 'stopping';
+      return hub.close();
     },
   };
 }
 
-/** The node's own client of the API servers. */
-export function connect(options: Settings & Pick<HubOptions, 'credentials' | 'log'>): Upstream {
-  const { credentials } = options;
-  credentials.start((given) => createUpstream({ ...options, ...given }));
-  return createUpstream({ ...options, cluster: credentials.cluster });
-}
-
-/** What the filters know of the hub. */
-export function hubFacts(options: HubOptions, localCa: string): FilteringOptions['hub'] {
-  const { hostname, port } = options.credentials.cluster.servers[0] as URL;
-  const apiServer = { host: hostname.replace(/^\[|\]$/g, ''), port: Number(port || 443) };
-  const { address: host, proxySecurePort, nodeName, selection } = options;
-  const redirectsPods = selection.some(({ enabled, filter }) => enabled && filter.name === 'masterservice');
-  return { host, port: proxySecurePort, nodeName, localCa, apiServer, redirectsPods };
-}
-
-async function assemble(options: HubOptions, logRequests: boolean): Promise<Parts> {
-  const { address, credentials, log, clock } = options;
-  const upstream = connect(options);
+async function assemble(options: HubOptions): Promise<AssembledHub> {
+  const { nodeName, address, selection, nodepoolName, namespace, credentials, log, clock } = options;
+  credentials.start((given) => createUpstream({ ...given, clock }, options));
+  const upstream = createUpstream(options, options);
   const { link, nodeLink, send } = upstream;
-  await guardMembership(options, send);
+  await holdMembership(options, send, () => cachedNodeUid(options));
   // With no cache, the filters still have to know after a restart what their clients were given.
-  const store = new Store(storeOptions(options), log);
+  const store = new Store(storeOptions(options), log, clock);
   const views = options.workingMode === 'edge' ? new Views(store, log, clock, () => link.online) : undefined;
   const [local] = await Promise.all([
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
-    views ? views.open() : store.open(NO_VIEWS),
+    (views ?? store).open(),
     options.enableDummyIf && keepInterface(options.dummyIfName, address, log),
   ]);
   // Before the first connection, which compiles undici's parser under whatever flags are set by then.
@@ -157,90 +122,117 @@ async function assemble(options: HubOptions, logRequests: boolean): Promise<Part
   upstream.start();
 
   const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views) : {};
-  const serving = new ServingCertificate({ ...options, clusterCa: credentials.cluster.ca, local, send });
-  const filtering = new Filtering({
-    ...options,
-    hub: hubFacts(options, local.ca),
-    store,
-    link: nodeLink,
-    onCacheAgents: (agents): void => cache?.policy.setExtraAgents(agents),
-  });
+  const needsPods = selection.some(({ enabled, filter }) => enabled && filter.inputs?.includes('localPods'));
+  const reported = needsPods ? new ReportedStatus(store, nodeLink) : undefined;
+  const hub = hubFacts(options, local.ca);
+  const onCacheAgents = (agents: readonly string[]): void => cache?.policy.setExtraAgents(agents);
+  const known = { selection, hub, nodepoolName, namespace };
+  const filtering = new Filtering({ ...known, store, link: nodeLink, reported, onCacheAgents, log, clock });
   cache?.start((request) => filtering.accepting(request));
-  filtering.setClusterSigned(serving.clusterSigned);
-  serving.onChange(() => filtering.setClusterSigned(serving.clusterSigned));
-  const forwarding = wantsForwarding(options)
-    ? new Forwarding(options, { local, serving, upstream, publish: (input): void => filtering.setForwarding(input) })
-    : undefined;
 
   // Every stage that a request passes, in order. Its answer comes back through them in reverse.
   const stages = [
-    selfCheck?.remembering, // notes what each client asks, for doctor to rehearse
+    selfCheck?.recorder.stage, // notes what each client asks, for doctor to rehearse
     filtering.stage, // rewrites the objects in the answer
+    reported?.stage, // notes the pod status that kubelet reports
     cache?.route, // chooses between a shared view, the server and an offline answer
     cache?.record, // keeps the server's answer as a view
-    journal?.stage, // answers the writes that may be answered offline
+    journal?.tokens.stage, // gives kubelet its pods' last tokens offline
+    journal?.stage, // queues the writes that are accepted offline
     principals?.stage, // withdraws a token that the server refuses
-    selfCheck?.cuttingOff,
     upstream.resuming, // carries a watch across outages
   ];
-  const listeners = new Listeners({
-    ...options,
-    handle: compose(
-      stages.filter((stage) => stage !== undefined),
-      send,
-    ),
-    tunnel: upstream.upgrade,
-    certificate: (): KeyPair => forwarding?.certificate ?? serving.current,
-    logRequests,
-  });
-  return { upstream, serving, forwarding, filtering, cache, journal, store, selfCheck, listeners };
-}
+  const handle = compose(stages, send);
 
-const ignore = (): void => {};
-const NO_VIEWS = { found: ignore, stored: ignore, lost: ignore, recovered: ignore, canRefill: (): boolean => true };
+  const serving = new ServingCertificate(options, local, send);
+  const announce = (): void => filtering.setInput('clusterSigned', serving.clusterSigned);
+  announce();
+  serving.onChange(announce);
+  // kube-proxy cannot send a pod's connection to loopback.
+  const forwards = isEnabled(selection, 'forwardkubesvctraffic') && !address.startsWith('127.') && address !== '::1';
+  const forwarding = forwards
+    ? new ServiceForwarding(options, {
+        local,
+        serving,
+        upstream,
+        publish: (it): void => filtering.setInput('forwarding', it),
+      })
+    : undefined;
+  const certificate = (): KeyPair => forwarding?.certificate ?? serving.current;
+  const listeners = new Listeners(options, { handle, tunnel: upstream.upgrade, certificate });
 
-/** All that lets a node work offline. A hub in cloud mode has none of it. */
-function offlineParts(options: HubOptions, upstream: Upstream, store: Store, views: Views): OfflineParts {
-  const { log, clock } = options;
-  const { link, nodeLink, send } = upstream;
-  const pods = new NodePods(store, views.sequence);
-  const principals = new Principals(store, pods, send, clock);
-  const server = upstream.resuming(send);
-  return {
-    principals,
-    journal: createJournal({ store, principals, link, log }),
-    cache: new Cache(options, { store, views, principals, pods, server, link, nodeLink, log, clock }),
-    selfCheck: new SelfCheck(options, store),
-  };
-}
-
-function statusOf(options: HubOptions, parts: Parts): HubStatus {
-  const { upstream, serving, forwarding, filtering, cache, journal, listeners } = parts;
-  return {
+  const status = (): HubStatus => ({
     version: VERSION,
-    nodeName: options.nodeName,
+    nodeName,
     workingMode: options.workingMode,
-    address: options.address,
+    address,
     securePort: options.proxySecurePort,
     proxyPort: options.proxyPort,
     uptimeSeconds: Math.round(process.uptime()),
     memoryBytes: process.memoryUsage.rss(),
     link: upstream.report(),
-    credentials: options.credentials.report(),
+    credentials: credentials.report(),
     serving: serving.report(),
     forwarding: forwarding?.report(),
     filtering: filtering.report(),
     cache: cache && journal && { ...journal.report(), ...cache.report() },
     traffic: listeners.report(),
+  });
+  // First, so that kube-proxy is never told of the real endpoints in between.
+  await forwarding?.start(listeners);
+  await listeners.listen();
+  serving.start();
+  await selfCheck?.start(handle, upstream, status);
+
+  const labels = { version: VERSION, node: nodeName };
+  return {
+    status,
+    metrics: () => [
+      gauge('outpost_info', "The hub's version and its node.", [{ labels, value: 1 }]),
+      ...[credentials, upstream, serving, filtering, cache, journal, listeners].flatMap((it) => it?.metrics() ?? []),
+    ],
+    async close(): Promise<void> {
+      await listeners.close();
+      for (const part of [serving, forwarding, filtering, reported, selfCheck, cache, journal]) part?.close();
+      await store.close();
+      for (const part of [upstream, credentials]) part.close();
+    },
   };
 }
 
-function metricsOf(
-  { credentials, nodeName }: HubOptions,
-  { store: _, selfCheck: __, ...parts }: Parts,
-): (Metric | Histogram)[] {
-  return [
-    gauge('outpost_info', "The hub's version and its node.", 1, { version: VERSION, node: nodeName }),
-    ...[credentials, ...Object.values(parts)].flatMap((part) => part?.metrics() ?? []),
-  ];
+/** All that lets a node work offline. A hub in cloud mode has none of it. */
+function offlineParts(
+  options: HubOptions,
+  { link, nodeLink, send, resuming }: Upstream,
+  store: Store,
+  views: Views,
+): { principals: Principals; journal: Journal; cache: Cache; selfCheck: SelfCheck } {
+  const { log, clock } = options;
+  const pods = new NodePods(store, views.sequence);
+  const principals = new Principals(store, pods, send, clock);
+  return {
+    principals,
+    journal: new Journal({ store, principals, server: principals.stage(send), link, log, clock }),
+    cache: new Cache(options, { store, views, principals, pods, server: resuming(send), link, nodeLink, log, clock }),
+    selfCheck: new SelfCheck(options, store),
+  };
+}
+
+/** What the filters know of the hub. */
+export function hubFacts(options: HubOptions, localCa: string): Hub {
+  return {
+    host: options.address,
+    port: options.proxySecurePort,
+    nodeName: options.nodeName,
+    localCa,
+    apiServer: addressOf(options.cluster.servers[0] as URL),
+    redirectsPods: isEnabled(options.selection, 'masterservice'),
+    hostNetworkService: options.hostNetworkServiceAddr,
+    poolTopology: options.enablePoolServiceTopology,
+  };
+}
+
+async function cachedNodeUid(options: HubOptions): Promise<string | undefined> {
+  const { readinessOnDisk } = await import('./doctor/offline-readiness.ts');
+  return (await readinessOnDisk(options).catch(() => undefined))?.node?.metadata?.uid;
 }

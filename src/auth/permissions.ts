@@ -1,13 +1,9 @@
-import type { SelfSubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
 import type { ApiRequest, Caller, Handler } from '../kube/handler.ts';
-import { callJson } from '../kube/own-request.ts';
-import type { Query } from '../kube/request.ts';
-import { splitUrl } from '../kube/request.ts';
+import { reviewAccess } from '../kube/permission.ts';
+import { type Query, splitUrl } from '../kube/request.ts';
 import { StatusError } from '../kube/status.ts';
 
-const REVIEW_URL = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
 const REMEMBERED_MS = 3000;
-export const REVIEW_TIMEOUT_MS = 30_000;
 const MAX_REMEMBERED = 1024;
 
 /** Asks the server, with the reader's own credentials, whether it may make exactly this request. */
@@ -26,7 +22,7 @@ export class Permissions {
     const key = JSON.stringify(caller) + JSON.stringify(resourceAttributes);
     const known = this.#recent.get(key);
     if (known || this.#recent.size >= MAX_REMEMBERED) return known ?? false;
-    const allowed = this.#review(caller, { resourceAttributes }).catch(() => false);
+    const allowed = reviewAccess(this.#handle, { resourceAttributes }, caller).catch(() => false);
     const expire = (): unknown => this.#recent.get(key) === allowed && this.#recent.delete(key);
     this.#recent.set(key, allowed);
     void allowed.then((yes) => (yes ? setTimeout(expire, REMEMBERED_MS).unref() : expire()));
@@ -46,18 +42,9 @@ export class Permissions {
     const spec = target
       ? { resourceAttributes: { ...attributesOf(verb, request.query), subresource: target.subresource } }
       : { nonResourceAttributes: { verb, path: splitUrl(url)[0] } };
-    return this.#review(caller, spec).catch((error) => error instanceof StatusError && error.status.code >= 500);
-  }
-
-  async #review(caller: Caller, spec: object): Promise<boolean> {
-    const json = { apiVersion: 'authorization.k8s.io/v1', kind: 'SelfSubjectAccessReview', spec };
-    const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
-    const { status } = await callJson<SelfSubjectAccessReview>(this.#handle, 'POST', REVIEW_URL, {
-      caller,
-      json,
-      signal,
-    });
-    return status?.allowed === true;
+    return reviewAccess(this.#handle, spec, caller).catch(
+      (error) => error instanceof StatusError && error.status.code >= 500,
+    );
   }
 }
 

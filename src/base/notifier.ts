@@ -13,6 +13,10 @@ export class Notifier<Args extends unknown[] = []> {
     return (): void => void this.#listeners.delete(listener);
   }
 
+  get isHeard(): boolean {
+    return this.#listeners.size > 0;
+  }
+
   notify(...args: Args): void {
     for (const listener of this.#listeners) listener(...args);
   }
@@ -23,18 +27,18 @@ export function until(
   condition: () => boolean,
   source: Changing,
   milliseconds: number,
-  signal: AbortSignal,
+  signal?: AbortSignal,
 ): Promise<boolean> {
-  if (condition() || signal.aborted) return Promise.resolve(condition());
+  if (condition() || signal?.aborted) return Promise.resolve(condition());
   return new Promise((resolve) => {
     const finish = (): void => {
       clearTimeout(timer);
       stop();
-      signal.removeEventListener('abort', finish);
+      signal?.removeEventListener('abort', finish);
       resolve(condition());
     };
     const timer = setTimeout(finish, milliseconds);
     const stop = source.onChange(() => condition() && finish());
-    signal.addEventListener('abort', finish);
+    signal?.addEventListener('abort', finish);
   });
 }

@@ -1,4 +1,7 @@
-import { setFlagsFromString } from 'node:v8';
+import { getHeapStatistics, setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
+
+// All that the hub does to V8's memory, each trick with what it saves.
 
 const FLAGS = [
   // The young generation would grow from 2 MB to 32 MB under load.
@@ -20,4 +23,59 @@ export function keepHeapSmall(): void {
   apply();
   // Setting up a thread's heap puts the growth factor back, for the whole process.
   process.on('worker', (worker) => worker.once('online', apply));
+}
+
+const COLLECT_EVERY_BYTES = 2 << 20;
+
+const bytes = { minor: 0, major: 0 };
+let gc: ((options?: { type: 'minor' }) => void) | undefined;
+
+/**
+ * Counts the buffers that the store's thread makes. It makes so little else that V8, left alone, lets 64 MB of dead ones
+ * pile up, and the C library then keeps that memory. A buffer that is dropped at once needs only a `minor` collection,
+ * which is far quicker.
+ */
+export function noteGarbage(size: number, type: 'minor' | 'major'): void {
+  bytes[type] += size;
+  if (bytes[type] < COLLECT_EVERY_BYTES) return;
+  bytes[type] = 0;
+  if (!gc) setFlagsFromString('--expose-gc');
+  gc ??= runInNewContext('gc');
+  if (type === 'minor') gc?.({ type });
+  else gc?.();
+}
+
+/** V8 collects dead buffers that have lived for a while only once buffers have grown by this much. */
+const V8_THRESHOLD_BYTES = 64 << 20;
+const THRESHOLD_BYTES = 8 << 20;
+const LOOK_EVERY_BYTES = 2 << 20;
+
+let unseen = 0;
+/** The least that buffers have taken since the last collection. */
+let floor = Number.POSITIVE_INFINITY;
+
+/**
+ * Counts bytes that a pod's request has let go, and has V8 collect them long before it would by itself: they would
+ * otherwise take more memory than the whole budget for pods.
+ */
+export function noteReleased(bytes: number): void {
+  unseen += bytes;
+  if (unseen < LOOK_EVERY_BYTES) return;
+  unseen = 0;
+  const size = getHeapStatistics().external_memory;
+  floor = Math.min(floor, size);
+  if (size - floor < THRESHOLD_BYTES) return;
+  floor = Number.POSITIVE_INFINITY;
+  // Pages that are never touched cost no memory. This starts a collection in small steps; `gc()` would stop the node too.
+  Buffer.allocUnsafeSlow(V8_THRESHOLD_BYTES);
+}
+
+const kept: object[] = [];
+
+/**
+ * Keeps one instance of a short-lived class for good. When a full collection finds none, as between two lists, V8
+ * forgets the class's shape and all the code that it had optimised for it, and the next list costs several times more.
+ */
+export function keepShape(instance: object): void {
+  kept.push(instance);
 }

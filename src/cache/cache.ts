@@ -91,9 +91,9 @@ export class Cache implements Observable<CacheReport> {
 
   /** Starts the periodic work. `accepting` gives a request of kubelet the Accept header that its filters need. */
   start(accepting: (request: ApiRequest) => ApiRequest): void {
-    const { views, server, link, log } = this.#parts;
+    const { views, server, link, log, clock } = this.#parts;
     const recorded = this.record(server);
-    this.#prefetcher = new Prefetcher(views, (request) => recorded(accepting(request)));
+    this.#prefetcher = new Prefetcher(views, (request) => recorded(accepting(request)), clock);
     let ticking: Promise<void> | undefined;
     const timer = setInterval(() => {
       ticking ??= this.tick(TICK_SECONDS)

@@ -24,7 +24,7 @@ export interface Inspection {
 /** Throws where the cache cannot be read. End with `store.close()`. */
 export async function inspectCache(location: CacheLocation, clock: Clock): Promise<Inspection> {
   const options = { ...storeOptions(location), guest: true };
-  const store = new Store(options, SILENT);
+  const store = new Store(options, SILENT, clock);
   const views = new Views(store, SILENT, clock, () => false);
   await views.open();
   const { problem } = store;

@@ -1,5 +1,4 @@
-import type { Principal } from '../auth/principal.ts';
-import { accountUser } from '../auth/principal.ts';
+import { accountUser, type Principal } from '../auth/principal.ts';
 import { Notifier } from '../base/notifier.ts';
 import type { ApiRequest } from '../kube/handler.ts';
 import { covers } from '../kube/query.ts';
@@ -23,7 +22,7 @@ const DEFAULT_AGENTS: readonly string[] = [
   'raven-agent-ds',
 ];
 
-const CACHE_ANNOTATION = 'outpost/cache';
+export const CACHE_ANNOTATION = 'outpost/cache';
 const mentionsCache = containing(CACHE_ANNOTATION);
 const annotations = fields<{ metadata?: { annotations?: Record<string, string> } }>(['metadata.annotations']);
 

@@ -4,9 +4,8 @@ import type { Principals } from '../auth/principals.ts';
 import type { Clock } from '../base/clock.ts';
 import { Tally } from '../base/telemetry.ts';
 import type { ApiRequest, ApiResponse, Handler, Stage } from '../kube/handler.ts';
-import { covers } from '../kube/query.ts';
-import { splitUrl } from '../kube/request.ts';
-import { namesVersion } from '../kube/resource-version.ts';
+import { covers, namesVersion } from '../kube/query.ts';
+import { isRead, splitUrl } from '../kube/request.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { bufferResponse } from '../wire/framing.ts';
 import type { Observations } from './observe/observations.ts';
@@ -16,7 +15,7 @@ import type { Offline } from './read/offline.ts';
 import { Misses } from './report.ts';
 import type { Sharing } from './shared/sharing.ts';
 import type { RoutedResponse } from './views/view.ts';
-import { isHubsOwn, isKeptRead, isRead, type ViewKey } from './views/view-key.ts';
+import { isHubsOwn, isKeptRead, type ViewKey } from './views/view-key.ts';
 import type { Views } from './views/views.ts';
 
 /** With a shorter `timeout`, a caller can make the server fail. */

@@ -1,3 +1,4 @@
+import { SYSTEM_CLOCK } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 
 const WINDOW_MS = 60_000;
@@ -16,7 +17,7 @@ export function createLog(verbosity: number, write: (line: string) => void = wri
   const counts = new Map<string, number>();
 
   const print = (level: string, fields: object, msg: string): void =>
-    write(`${JSON.stringify({ level, time: new Date(), msg, ...fields }, plainValue)}\n`);
+    write(`${JSON.stringify({ level, time: new Date(SYSTEM_CLOCK.date()), msg, ...fields }, plainValue)}\n`);
 
   const endWindow = (): void => {
     for (const [about, count] of counts) {

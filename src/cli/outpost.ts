@@ -1,6 +1,6 @@
 import { Command, CommanderError } from 'commander';
+import { SettingError } from '../base/setting-error.ts';
 import { VERSION } from '../base/version.ts';
-import { SettingError } from '../kube/setting-error.ts';
 import { fromGoSyntax } from './settings/flags.ts';
 
 /** Each is `commands/NAME.ts`, which exports `define(command)` and is loaded only when it is the one to run. */

@@ -1,4 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { type BackOff, backOff } from '../base/back-off.ts';
+import type { Clock } from '../base/clock.ts';
 import { type ApiResponse, type Handler, header } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { withQuery } from '../kube/request.ts';
@@ -13,9 +15,10 @@ export interface ListWatch {
   /** The list's path, with any selectors. */
   readonly url: string;
   readonly accept: string;
-  /** The resourceVersion of a state that the sink has already, which saves the first list. */
+  /** The resourceVersion of a state that the store has already, which saves the first list. */
   readonly resumeFrom?: string;
   readonly signal: AbortSignal;
+  readonly clock: Clock;
 }
 
 export interface ReflectorStore {
@@ -31,28 +34,27 @@ export interface ReflectorStore {
 }
 
 const PAGE_SIZE = '500';
-const FIRST_DELAY_MS = 200;
-const LONGEST_DELAY_MS = 15_000;
+const RETRIES: BackOff = { firstMs: 200, longestMs: 15_000, jitter: 0.5 };
 /** A missing permission may stay missing for good, and links are metered. */
-const LONGEST_FORBIDDEN_DELAY_MS = 300_000;
+const FORBIDDEN_RETRIES: BackOff = { ...RETRIES, longestMs: 300_000 };
 /** A watch that lasts this long has worked, even if nothing happened. */
 const STEADY_MS = 1000;
 
 /** Lists, then watches, as the node, until the signal aborts. It never rejects. */
-export async function reflect(handle: Handler, what: ListWatch, sink: ReflectorStore): Promise<void> {
-  const { signal } = what;
+export async function reflect(handle: Handler, what: ListWatch, store: ReflectorStore): Promise<void> {
+  const { signal, clock } = what;
   const request = ownRequest('GET', what.url, { signal, headers: { accept: what.accept, 'accept-encoding': 'gzip' } });
   let version = what.resumeFrom || undefined;
 
   async function list(): Promise<void> {
-    sink.listing?.();
+    store.listing?.();
     let head: ListHead | undefined;
     do {
       const response = await handle(withQuery(request, { limit: PAGE_SIZE, continue: head?.continue }));
       const { body } = frameList(response) ?? (await refusal(response));
-      head = await body.read((batch) => sink.items(batch));
+      head = await body.read((batch) => store.items(batch));
     } while (head.continue);
-    sink.listed(head);
+    store.listed(head);
     version = head.resourceVersion;
   }
 
@@ -64,32 +66,33 @@ export async function reflect(handle: Handler, what: ListWatch, sink: ReflectorS
     for await (const batch of body.events) {
       const error = batch.find((event) => event.type === 'ERROR');
       const events = error ? batch.slice(0, batch.indexOf(error)) : batch;
-      if (events.length > 0) sink.events(events);
+      if (events.length > 0) store.events(events);
       version = events.at(-1)?.object.meta.resourceVersion || version;
       if (error) throw statusError(error.object);
     }
   }
 
-  for (let delay = 0; !signal.aborted; ) {
+  for (let failures = 0, before = RETRIES; !signal.aborted; ) {
     let watchedFrom = Infinity;
-    let longest = LONGEST_DELAY_MS;
+    let retries = RETRIES;
     try {
       if (version === undefined) await list();
-      watchedFrom = performance.now();
+      watchedFrom = clock.now();
       await watch();
     } catch (error) {
       if (signal.aborted) return;
       const status = error instanceof StatusError ? error.status : undefined;
       if (status && isHistoryLost(status)) version = undefined;
       else {
-        if (status?.code === 403) longest = LONGEST_FORBIDDEN_DELAY_MS;
+        if (status?.code === 403) retries = FORBIDDEN_RETRIES;
         watchedFrom = Infinity;
-        sink.failed(error as Error);
+        store.failed(error as Error);
       }
     }
-    const steady = performance.now() - watchedFrom >= STEADY_MS;
-    delay = steady ? 0 : Math.min(longest, delay * 2 || FIRST_DELAY_MS);
-    await sleep(delay * (0.5 + Math.random() / 2), undefined, { signal }).catch(() => {});
+    // A server that is starting refuses for a moment, which must not inherit the long waits of the outage before.
+    failures = clock.now() - watchedFrom >= STEADY_MS ? 0 : retries === before ? failures + 1 : 1;
+    before = retries;
+    await sleep(backOff(retries, failures), undefined, { signal }).catch(() => {});
   }
 }
 

@@ -1,6 +1,8 @@
+import type { Clock } from '../base/clock.ts';
 import { readBody } from '../kube/body.ts';
-import { type ApiRequest, type Handler, type Headers, header } from '../kube/handler.ts';
-import { parseRequestInfo, pathOf, type Target, withQuery } from '../kube/request.ts';
+import { type ApiRequest, type Handler, type Headers, header, type Link } from '../kube/handler.ts';
+import { compareVersions } from '../kube/query.ts';
+import { parseRequestInfo, pathOf, qualifiedName, type Target, withQuery } from '../kube/request.ts';
 import { frameList } from '../wire/framing.ts';
 import type { ListBody } from '../wire/list.ts';
 
@@ -51,4 +53,36 @@ export async function latestVersion(next: Handler, watch: ApiRequest): Promise<s
 /** Why a watch ends whose version is beyond the latest. The server would accept it, and send nothing. */
 export function aheadOfServer(version: string): string {
   return `resourceVersion ${version} is ahead of the server's, which was restored or rebuilt`;
+}
+
+/** Watches that were lost together come back within this time of each other. */
+const SHARED_MS = 3000;
+
+/** Asks the server how far a resource's history goes. */
+export class LatestVersions {
+  readonly #next: Handler;
+  readonly #clock: Clock;
+  readonly #recent = new Map<string, { askedAt: number; version: Promise<string> }>();
+
+  constructor(next: Handler, link: Link, clock: Clock) {
+    this.#clock = clock;
+    this.#next = next;
+    link.onChange(() => this.#recent.clear());
+  }
+
+  /**
+   * Whether the server has yet to reach this version, as after an etcd restore. It would accept a watch from there, and
+   * send nothing. One answer, if asked for after `lostAt`, clears all the watches of a resource.
+   */
+  async isAhead(watch: ApiRequest, version: string, lostAt: number): Promise<boolean> {
+    const key = qualifiedName(watch.target as Target);
+    const now = this.#clock.now();
+    for (const [old, { askedAt }] of this.#recent) if (now - askedAt > SHARED_MS) this.#recent.delete(old);
+    const shared = this.#recent.get(key);
+    if (shared && shared.askedAt >= lostAt && compareVersions(version, await shared.version) <= 0) return false;
+    const asking = latestVersion(this.#next, watch);
+    this.#recent.set(key, { askedAt: now, version: asking.catch(() => '') });
+    const latest = await asking;
+    return latest !== '' && compareVersions(version, latest) > 0;
+  }
 }

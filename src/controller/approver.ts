@@ -1,10 +1,10 @@
 import type { CertificateSigningRequest } from 'kubernetes-types/certificates/v1.d.ts';
 import type { Service } from 'kubernetes-types/core/v1.d.ts';
+import type { Informer } from '../client/informer.ts';
 import { callJson } from '../kube/own-request.ts';
 import type { Permission } from '../kube/permission.ts';
-import { contentTypeOf } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { type Context, Mirror } from './mirror.ts';
+import { type ControllerContext, inform } from './context.ts';
 import { objectionTo, SIGNER } from './serving-request.ts';
 import { WorkQueue } from './work-queue.ts';
 
@@ -20,22 +20,22 @@ export const APPROVER_PERMISSIONS: readonly Permission[] = [
 
 /** Approves the hubs' serving CSRs. It denies nothing: kubelet's own go to the same signer, and are not its business. */
 export class Approver {
-  readonly pending: Mirror<CertificateSigningRequest>;
+  readonly pending: Informer<CertificateSigningRequest>;
   readonly reviews: WorkQueue;
   approved = 0;
   ignored = 0;
-  readonly #context: Context;
+  readonly #context: ControllerContext;
   readonly #hubAddresses: readonly string[];
 
-  constructor(context: Context, hubAddresses: readonly string[]) {
+  constructor(context: ControllerContext, hubAddresses: readonly string[]) {
     this.#context = context;
     this.#hubAddresses = hubAddresses;
     this.reviews = new WorkQueue(context, 'approve a CSR', (name, signal) => this.#review(name, signal));
-    this.pending = new Mirror(context, {
+    this.pending = inform(context, {
       url: `${CSRS}?fieldSelector=${encodeURIComponent(`spec.signerName=${SIGNER}`)}`,
-      accept: contentTypeOf('json'),
+      encoding: 'json',
       read: readPending,
-      changed: (before): void => {
+      changed: (_, before): void => {
         for (const name of before.keys()) this.reviews.add(name);
       },
     });

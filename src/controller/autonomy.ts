@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import type { Event, Node, Pod } from 'kubernetes-types/core/v1.d.ts';
+import type { Informer } from '../client/informer.ts';
 import {
   type Autonomy,
   autonomyOf,
@@ -11,10 +12,9 @@ import {
 } from '../kube/autonomy.ts';
 import { callJson } from '../kube/own-request.ts';
 import type { Permission } from '../kube/permission.ts';
-import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { type Context, Mirror } from './mirror.ts';
+import { type ControllerContext, inform } from './context.ts';
 import { mergePatch, type Tolerating, toleratingOf, withAutonomy } from './tolerations.ts';
 import { WorkQueue } from './work-queue.ts';
 
@@ -53,39 +53,36 @@ const podFields = fields<Pod>([
 
 /** Keeps the tolerations of every pod in step with its node's autonomy. */
 export class AutonomyController {
-  readonly nodes: Mirror<KeptNode>;
-  readonly pods: Mirror<KeptPod>;
+  readonly nodes: Informer<KeptNode>;
+  readonly pods: Informer<KeptPod>;
   readonly patches: WorkQueue;
   readonly warnings: WorkQueue;
   patched = 0;
-  readonly #context: Context;
+  readonly #context: ControllerContext;
 
-  constructor(context: Context) {
-    const accept = contentTypeOf('protobuf');
+  constructor(context: ControllerContext) {
     this.#context = context;
     this.patches = new WorkQueue(context, "change a pod's tolerations", (key, signal) => this.#patch(key, signal));
     this.warnings = new WorkQueue(context, 'post an Event', (name, signal) => this.#warn(name, signal));
-    this.nodes = new Mirror(context, {
+    this.nodes = inform(context, {
       url: '/api/v1/nodes',
-      accept,
       read: readNode,
-      changed: (before): void => this.#nodesChanged(before),
+      changed: (_, before): void => this.#nodesChanged(before),
     });
-    this.pods = new Mirror(context, {
+    this.pods = inform(context, {
       url: `/api/v1/pods?fieldSelector=${RUNNING_PODS}`,
-      accept,
-      read: readPod,
-      changed: (before): void => {
+      read: (object): KeptPod | undefined => readPod(object, context.clock.now()),
+      changed: (_, before): void => {
         for (const key of before.keys()) this.#check(key);
       },
     });
   }
 
-  #nodesChanged(before: Map<string, KeptNode | undefined>): void {
+  #nodesChanged(before: ReadonlyMap<string, KeptNode | undefined>): void {
     const changed = new Set<string>();
     for (const [name, was] of before) {
       const node = this.nodes.items.get(name);
-      if (node === undefined || isDeepStrictEqual(was, node)) continue;
+      if (node === undefined) continue;
       changed.add(name);
       if (node.autonomy.state === 'malformed') this.warnings.add(name);
       if (was && !isDeepStrictEqual(was.autonomy, node.autonomy)) {
@@ -114,7 +111,7 @@ export class AutonomyController {
     const { pod, node, right } = correction;
     // A countdown that has begun ignores new seconds. Only "for ever" stops it, so that comes first.
     const stop = node.tainted ? withAutonomy(pod.parts, Infinity) : undefined;
-    const unsettled = pod.seenAt + SETTLE_MS - performance.now();
+    const unsettled = pod.seenAt + SETTLE_MS - this.#context.clock.now();
     if (node.tainted && !stop && unsettled > 0) return this.patches.addAfter(key, unsettled);
 
     const [namespace, name] = key.split('/');
@@ -130,7 +127,7 @@ export class AutonomyController {
     const node = this.nodes.items.get(name);
     if (node?.autonomy.state !== 'malformed') return;
     const { value } = node.autonomy;
-    const now = new Date().toISOString();
+    const now = new Date(this.#context.clock.date()).toISOString();
     const event: Event = {
       // Every replica arrives at this name, so the Event is there once.
       metadata: { name: `outpost-autonomy.${hash('sha256', `${node.uid} ${value}`).slice(0, 24)}` },
@@ -155,10 +152,10 @@ function readNode(object: RawObject): KeptNode {
   return { uid: object.meta.uid, autonomy: autonomyOf(metadata), tainted: tainted ?? false };
 }
 
-function readPod(object: RawObject): KeptPod | undefined {
+function readPod(object: RawObject, seenAt: number): KeptPod | undefined {
   const pod = podFields.read(object);
   const { metadata = {}, spec } = pod;
   if (!spec?.nodeName || metadata.deletionTimestamp || isTiedToNode(metadata)) return undefined;
   const { resourceVersion } = object.meta;
-  return { node: spec.nodeName, resourceVersion, seenAt: performance.now(), parts: toleratingOf(pod) };
+  return { node: spec.nodeName, resourceVersion, seenAt, parts: toleratingOf(pod) };
 }

@@ -1,7 +1,7 @@
-import type { Metric, Observable } from '../base/telemetry.ts';
+import { counter, gauge, type Metric, type Observable } from '../base/telemetry.ts';
+import { lacking, type Permission } from '../kube/permission.ts';
 import { AUTONOMY_PERMISSIONS, AutonomyController } from './autonomy.ts';
-import type { Context } from './mirror.ts';
-import { requirePermissions } from './permissions.ts';
+import type { ControllerContext } from './context.ts';
 
 export interface ControllerOptions {
   readonly hubAddresses: readonly string[];
@@ -19,7 +19,7 @@ export interface ControllerReport {
 
 /** Checks the permissions, then runs until the context's signal aborts. */
 export async function startController(
-  context: Context,
+  context: ControllerContext,
   options: ControllerOptions,
 ): Promise<Observable<ControllerReport>> {
   const certificates = options.approveServingCerts ? await import('./approver.ts') : undefined;
@@ -44,20 +44,31 @@ export async function startController(
     const failures = queues.reduce((sum, queue) => sum + queue.failures, 0);
     const byAutonomy = Object.entries(nodes).map(([state, value]) => ({ labels: { autonomy: state }, value }));
     return [
-      { name: 'outpost_controller_nodes', help: 'Nodes, by their autonomy.', type: 'gauge', samples: byAutonomy },
-      metric('pods', 'Pods whose tolerations are followed.', pods),
-      metric('waiting', 'Objects that wait for a write.', waiting),
-      metric('pod_writes_total', "Changes of a pod's tolerations.", autonomy.patched),
-      metric('failures_total', 'Writes that failed, and are tried again.', failures),
-      metric('csrs_approved_total', 'Serving CSRs approved.', approver?.approved ?? 0),
-      metric('csrs_ignored_total', "Serving CSRs left alone, as not a hub's.", approver?.ignored ?? 0),
+      gauge('outpost_controller_nodes', 'Nodes, by their autonomy.', byAutonomy),
+      gauge('outpost_controller_pods', 'Pods whose tolerations are followed.', pods),
+      gauge('outpost_controller_waiting', 'Objects that wait for a write.', waiting),
+      counter('outpost_controller_pod_writes_total', "Changes of a pod's tolerations.", autonomy.patched),
+      counter('outpost_controller_failures_total', 'Writes that failed, and are tried again.', failures),
+      counter('outpost_controller_csrs_approved_total', 'Serving CSRs approved.', approver?.approved ?? 0),
+      counter(
+        'outpost_controller_csrs_ignored_total',
+        "Serving CSRs left alone, as not a hub's.",
+        approver?.ignored ?? 0,
+      ),
     ];
   }
 
   return { report, metrics };
 }
 
-function metric(name: string, help: string, value: number): Metric {
-  const type = name.endsWith('_total') ? 'counter' : 'gauge';
-  return { name: `outpost_controller_${name}`, help, type, samples: [{ value }] };
+/** Throws an error that names each missing rule: a controller that runs without one fails where nobody looks. */
+async function requirePermissions({ handle }: ControllerContext, permissions: readonly Permission[]): Promise<void> {
+  const missing = (await lacking(handle, permissions)).map(describe);
+  if (missing.length > 0) throw new Error(`the controller's account lacks these RBAC rules: ${missing.join('; ')}`);
+}
+
+function describe({ group, resource, verbs, name, namespace }: Permission): string {
+  const names = name ? `, resourceNames: [${name}]` : '';
+  const where = namespace ? ` in namespace ${namespace}` : '';
+  return `{apiGroups: ["${group}"], resources: [${resource}]${names}, verbs: [${verbs.join(', ')}]}${where}`;
 }

@@ -4,7 +4,7 @@ import { CertificationRequest, type CertificationRequestInfo } from '@peculiar/a
 import { AsnConvert } from '@peculiar/asn1-schema';
 import { Extensions, id_ce_subjectAltName, SubjectAlternativeName } from '@peculiar/asn1-x509';
 import type { CertificateSigningRequestSpec } from 'kubernetes-types/certificates/v1.d.ts';
-import { SERVICE_NAMES } from '../kube/service-names.ts';
+import { SERVICE_NAMES } from '../kube/objects.ts';
 
 export const SIGNER = 'kubernetes.io/kubelet-serving';
 

@@ -1,26 +1,26 @@
+import { backOff } from '../base/back-off.ts';
 import { StatusError } from '../kube/status.ts';
-import type { Context } from './mirror.ts';
+import type { ControllerContext } from './context.ts';
 
 const WORKERS = 8;
-const FIRST_RETRY_MS = 500;
-const LONGEST_RETRY_MS = 60_000;
+const RETRIES = { firstMs: 500, longestMs: 60_000 };
 const WORK_TIMEOUT_MS = 60_000;
 const LOG_INTERVAL_MS = 60_000;
 
 /** Works on keys, a few at a time and never on one twice at once. What fails is tried again. */
 export class WorkQueue {
   failures = 0;
-  readonly #context: Context;
+  readonly #context: ControllerContext;
   readonly #what: string;
   readonly #work: (key: string, signal: AbortSignal) => Promise<void>;
   readonly #waiting = new Set<string>();
   readonly #active = new Set<string>();
   readonly #timers = new Map<string, NodeJS.Timeout>();
-  readonly #retryMs = new Map<string, number>();
+  readonly #failing = new Map<string, number>();
   #loggedAt = -Infinity;
 
   /** `what` completes "cannot …" in the log. */
-  constructor(context: Context, what: string, work: (key: string, signal: AbortSignal) => Promise<void>) {
+  constructor(context: ControllerContext, what: string, work: (key: string, signal: AbortSignal) => Promise<void>) {
     this.#context = context;
     this.#what = what;
     this.#work = work;
@@ -55,10 +55,10 @@ export class WorkQueue {
   async #run(key: string): Promise<void> {
     try {
       await this.#work(key, AbortSignal.timeout(WORK_TIMEOUT_MS));
-      this.#retryMs.delete(key);
+      this.#failing.delete(key);
     } catch (error) {
       // The object is gone or has changed, perhaps by another replica's hand. The watch brings the news.
-      if (error instanceof StatusError && [404, 409].includes(error.status.code)) this.#retryMs.delete(key);
+      if (error instanceof StatusError && [404, 409].includes(error.status.code)) this.#failing.delete(key);
       else if (!this.#context.signal.aborted) this.#retry(key, error as Error);
     }
     this.#active.delete(key);
@@ -66,12 +66,13 @@ export class WorkQueue {
   }
 
   #retry(key: string, { message }: Error): void {
-    const delay = this.#retryMs.get(key) ?? FIRST_RETRY_MS;
-    this.#retryMs.set(key, Math.min(delay * 2, LONGEST_RETRY_MS));
-    this.addAfter(key, delay);
+    const { clock, log } = this.#context;
+    const failures = (this.#failing.get(key) ?? 0) + 1;
+    this.#failing.set(key, failures);
+    this.addAfter(key, backOff(RETRIES, failures));
     this.failures++;
-    if (performance.now() - this.#loggedAt < LOG_INTERVAL_MS) return;
-    this.#loggedAt = performance.now();
-    this.#context.log.warn({ object: key, problem: message, failing: this.#retryMs.size }, `cannot ${this.#what}`);
+    if (clock.now() - this.#loggedAt < LOG_INTERVAL_MS) return;
+    this.#loggedAt = clock.now();
+    log.warn({ object: key, problem: message, failing: this.#failing.size }, `cannot ${this.#what}`);
   }
 }

@@ -1,11 +1,12 @@
+import type { Clock } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 import { VERSION } from '../base/version.ts';
 import { runningKubelet } from '../install/kubelet.ts';
+import { VERDICT_ANNOTATION } from '../install/layout.ts';
 import type { Handler, Link } from '../kube/handler.ts';
 import { callJson } from '../kube/own-request.ts';
 import { type Evidence, isBlocked, judgeReboot, needingRemoteDns, type Surroundings, type Verdict } from './reboot.ts';
 
-export const VERDICT_ANNOTATION = 'outpost/verdict';
 /** kubelet has listed what it needs by then. */
 const FIRST_MS = 15_000;
 const EVERY_MS = 60_000;
@@ -15,6 +16,7 @@ export interface AnnotationOptions {
   readonly send: Handler;
   readonly link: Link;
   readonly log: Log;
+  readonly clock: Clock;
   evidence(): Promise<Evidence>;
   surroundings(): Surroundings;
 }
@@ -37,16 +39,23 @@ export function publishVerdict(options: AnnotationOptions): void {
 }
 
 /** Each call writes the annotation if it differs from what the Node has, which kubelet's watch tells at no cost. */
-export function annotator({ nodeName, send, log, evidence, surroundings }: AnnotationOptions): () => Promise<void> {
+export function annotator({
+  nodeName,
+  send,
+  log,
+  clock,
+  evidence,
+  surroundings,
+}: AnnotationOptions): () => Promise<void> {
   let written: string | undefined;
   return async (): Promise<void> => {
     const seen = await evidence();
-    const { node } = seen.survey;
+    const { node } = seen.readiness;
     const summary = summarise(await judgeReboot(seen, runningKubelet(), surroundings()));
     const present = node ? node.metadata?.annotations?.[VERDICT_ANNOTATION] : written;
     // All that comes before the time.
     if (present?.startsWith(JSON.stringify({ ...summary, since: '' }).slice(0, -2))) return;
-    const value = JSON.stringify({ ...summary, since: new Date().toISOString().replace(/\.\d+/, '') });
+    const value = JSON.stringify({ ...summary, since: new Date(clock.date()).toISOString().replace(/\.\d+/, '') });
     await callJson(send, 'PATCH', `/api/v1/nodes/${encodeURIComponent(nodeName)}`, {
       signal: AbortSignal.timeout(EVERY_MS),
       headers: { 'content-type': 'application/merge-patch+json' },

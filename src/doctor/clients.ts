@@ -1,16 +1,14 @@
 import { uptime } from 'node:os';
 import { basename } from 'node:path';
-import type { HostPort } from '../base/net.ts';
-import { hostPort } from '../base/net.ts';
+import { type HostPort, hostPort } from '../base/net.ts';
+import { CACHE_ANNOTATION } from '../cache/policy.ts';
 import { SETTINGS_FILE } from '../install/layout.ts';
 import type { Pod } from '../kube/objects.ts';
 import { shipped, someOf } from './finding.ts';
 import type { Detour, Sights } from './look.ts';
 import type { Program } from './programs.ts';
-import type { Outcome } from './rehearsal.ts';
+import type { RehearsedRequest } from './rehearsal.ts';
 import { type Role, roleOf } from './roles.ts';
-
-export const CACHE_ANNOTATION = 'outpost/cache';
 
 /** Why a client would be without the API after an offline reboot. With a role, the reboot fails. */
 export interface ClientProblem {
@@ -23,7 +21,7 @@ export interface ClientProblem {
 }
 
 /** A client that reached the hub, and was relayed to the server or could not use it. */
-export interface Unserved {
+export interface TurnedAway {
   readonly address: string;
   readonly podUid?: string;
   readonly pid?: number;
@@ -40,7 +38,7 @@ export interface Circumstances {
   readonly hub: HostPort;
   /** Absent while the hub is stopped: then nobody's silence means anything. */
   readonly cachedAgents?: readonly string[];
-  readonly unserved?: readonly Unserved[];
+  readonly unserved?: readonly TurnedAway[];
   /** The UIDs of the pods that would be given another API address if they started now. */
   readonly outdated?: ReadonlySet<string | undefined>;
 }
@@ -64,7 +62,7 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
     const detour = sights.detours.find(({ process }) => processes.includes(process));
     const flow = sights.flows.find(({ from }) => isAt(from, program.pod));
     // One that has been answered since has got over it.
-    const lasts = ({ open, at }: Unserved): boolean =>
+    const lasts = ({ open, at }: TurnedAway): boolean =>
       open > 0 || (at >= startedAt && !outcomes.some((outcome) => mustAsk || outcome.at > at));
     const relayed = unserved.find((client) => isOf(client, program) && lasts(client));
     const silent = around.cachedAgents && mustAsk && processes[0] && !outcomes[0] && !hasAsked(role);
@@ -95,7 +93,7 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
   return [...ofKnown, ...ofStrangers, ...ofFiles];
 }
 
-function isOf({ podUid, pid, address }: Unserved, { processes, pod }: Program): boolean {
+function isOf({ podUid, pid, address }: TurnedAway, { processes, pod }: Program): boolean {
   if (processes.some((it) => it.pid === pid || (podUid && it.podUid === podUid))) return true;
   return !podUid && isAt(address, pod);
 }
@@ -128,7 +126,7 @@ function bypassing({ role, pod }: Actor, { hub, outdated }: Circumstances, why: 
 function ofRefusals(program: Program, around: Circumstances): Cause[] {
   const refused = program.outcomes.filter((it) => it.refused);
   const [reads, writes] = [refused.filter(({ write }) => !write), refused.filter(({ write }) => write)];
-  const cause = (outcomes: Outcome[], fix: string): Cause => {
+  const cause = (outcomes: RehearsedRequest[], fix: string): Cause => {
     const kinds = someOf([...new Set(outcomes.map(({ kind }) => kind))]);
     return { reason: 'refused', why: `the hub would refuse to ${kinds}`, fix };
   };
@@ -141,7 +139,11 @@ function ofRefusals(program: Program, around: Circumstances): Cause[] {
   ];
 }
 
-function fixForReads({ role, pod, user }: Program, reads: Outcome[], { cachedAgents = [] }: Circumstances): string {
+function fixForReads(
+  { role, pod, user }: Program,
+  reads: RehearsedRequest[],
+  { cachedAgents = [] }: Circumstances,
+): string {
   if (role === 'kubelet') return 'with the link up, run `systemctl restart kubelet`';
   const has = (entry: string): boolean => cachedAgents.includes(entry);
   const uncached = reads.find(({ agent }) => !has(agent) && (!has('*') || has(`-${agent}`)));

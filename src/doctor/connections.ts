@@ -8,14 +8,14 @@ import { type Process, readProc } from './processes.ts';
 const CONNTRACK = '/proc/net/nf_conntrack';
 /** An entry gives both ends as the client sent them, then as they answered. */
 const ENDED_FLOW = / tcp .* (?:TIME_WAIT|CLOSE) src=(\S+) dst=(\S+) sport=\d+ dport=(\d+) .*?src=(\S+) /;
-const STATES = new Map<string, Connection['state']>([
+const STATES = new Map<string, TcpConnection['state']>([
   ['01', 'open'],
   ['02', 'dialling'],
   // TIME_WAIT lasts a minute, and so shows a client that connects only for a moment.
   ['06', 'closed'],
 ]);
 
-export interface Connection {
+export interface TcpConnection {
   readonly local: HostPort;
   readonly remote: HostPort;
   readonly state: 'open' | 'dialling' | 'closed';
@@ -23,12 +23,12 @@ export interface Connection {
 }
 
 /** The TCP connections in the network namespace of this process, whoever holds them. */
-export async function connectionsAround({ pid }: Process): Promise<Connection[]> {
+export async function connectionsAround({ pid }: Process): Promise<TcpConnection[]> {
   return parseConnections((await Promise.all([readProc(pid, 'net/tcp'), readProc(pid, 'net/tcp6')])).join('\n'));
 }
 
 /** A connection that has ended, as the kernel's connection tracking remembers it. */
-export interface Flow {
+export interface EndedFlow {
   readonly from: string;
   readonly to: HostPort;
   /** Differs from `to` where that is a ClusterIP. */
@@ -36,7 +36,7 @@ export interface Flow {
 }
 
 /** A connection that ended in a reset, as many do, leaves no socket behind. Not every kernel shows these. */
-export async function* endedFlows(): AsyncGenerator<Flow> {
+export async function* endedFlows(): AsyncGenerator<EndedFlow> {
   if (!existsSync(CONNTRACK)) return;
   for await (const line of (await open(CONNTRACK)).readLines()) {
     const [, from, host = '', port, by = ''] = ENDED_FLOW.exec(line) ?? [];
@@ -46,7 +46,7 @@ export async function* endedFlows(): AsyncGenerator<Flow> {
 }
 
 /** Of /proc/net/tcp or tcp6. */
-export function parseConnections(table: string): Connection[] {
+export function parseConnections(table: string): TcpConnection[] {
   return table.split('\n').flatMap((row) => {
     const [, local = '', remote = '', code = '', , , , , , inode = ''] = row.trim().split(/ +/);
     const state = STATES.get(code);

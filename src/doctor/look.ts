@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
 import { readIfPresent } from '../install/changes.ts';
 import { namesEndpoint } from '../install/installation.ts';
-import { type Connection, canonical, connectionsAround, endedFlows, type Flow, isSame } from './connections.ts';
+import { canonical, connectionsAround, type EndedFlow, endedFlows, isSame, type TcpConnection } from './connections.ts';
 import { environmentOf, listProcesses, type Process, readProc, socketsOf } from './processes.ts';
 
 const CNI_DIR = '/etc/cni/net.d';
@@ -34,7 +34,7 @@ export interface Sights {
   readonly processes: readonly Process[];
   readonly detours: readonly Detour[];
   /** The last one from each address that ended at the API server. */
-  readonly flows: readonly Flow[];
+  readonly flows: readonly EndedFlow[];
   /** The kubeconfigs of the network plugin in use that name the API server. Its programs end too soon to be seen. */
   readonly pluginFiles: readonly string[];
 }
@@ -56,7 +56,7 @@ export async function look(routes: Routes): Promise<Sights> {
     if (any && network !== self.network) detours.push({ process: members[0], kind: 'direct', to: any.remote });
   }
   const named = [...routes.servers, ...servers, ...(routes.service ? [routes.service] : [])];
-  const flows = new Map<string, Flow>();
+  const flows = new Map<string, EndedFlow>();
   for await (const flow of endedFlows()) {
     if (flow.answeredBy !== routes.hub.host && named.some((it) => isSame(flow.to, it))) flows.set(flow.from, flow);
   }
@@ -65,11 +65,11 @@ export async function look(routes: Routes): Promise<Sights> {
 }
 
 async function pastTheHub(
-  all: Connection[],
+  all: TcpConnection[],
   routes: Routes,
   servers: HostPort[],
   host: Process,
-): Promise<Connection[]> {
+): Promise<TcpConnection[]> {
   const { hub, service } = routes;
   // A client's own socket does not show where kube-proxy has sent it, but the hub's end of it has the client's port.
   // A closed connection has lost that end.
@@ -84,7 +84,12 @@ async function pastTheHub(
   ];
 }
 
-async function detoursOf(member: Process, suspect: Connection[], all: Connection[], routes: Routes): Promise<Detour[]> {
+async function detoursOf(
+  member: Process,
+  suspect: TcpConnection[],
+  all: TcpConnection[],
+  routes: Routes,
+): Promise<Detour[]> {
   const environment = member.podUid ? await environmentOf(member) : {};
   const { KUBERNETES_SERVICE_HOST: host, KUBERNETES_SERVICE_PORT: port } = environment;
   const proxy = host && routes.proxyFor({ host, port: Number(port) }, environment);

@@ -1,4 +1,6 @@
 import type { Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
+import type { Clock } from '../base/clock.ts';
+import { type CacheLocation, inspectCache } from '../cache/inspect.ts';
 import { KUBELET } from '../cache/views/view-key.ts';
 import { podsWithTokens } from '../journal/tokens.ts';
 import type { Handler } from '../kube/handler.ts';
@@ -42,7 +44,7 @@ const podFields = fields<Pod>([
 ]);
 
 /** Of a running hub: as a rehearsal through its whole chain, so with today's filters and the encodings that they want. */
-export async function surveyChain(chain: Handler, store: Store, nodeName: string): Promise<OfflineReadiness> {
+export async function readinessThrough(chain: Handler, store: Store, nodeName: string): Promise<OfflineReadiness> {
   const done = new AbortController();
   const cached: Cached = async (request) => {
     try {
@@ -53,10 +55,18 @@ export async function surveyChain(chain: Handler, store: Store, nodeName: string
       throw error;
     }
   };
-  return surveyCache({ cached, store }, nodeName).finally(() => done.abort());
+  return readinessOf({ cached, store }, nodeName).finally(() => done.abort());
 }
 
-export async function surveyCache(
+/** Of the cache's file, whether or not a hub is running. Throws where that cannot be read. */
+export async function readinessOnDisk(
+  where: CacheLocation & { nodeName: string; clock: Clock },
+): Promise<OfflineReadiness> {
+  const cache = await inspectCache(where, where.clock);
+  return readinessOf(cache, where.nodeName).finally(() => cache.store.close());
+}
+
+async function readinessOf(
   { cached, store }: { cached: Cached; store: Store },
   nodeName: string,
 ): Promise<OfflineReadiness> {

@@ -1,8 +1,6 @@
 import { readdir, readFile, readlink } from 'node:fs/promises';
+import { podUidIn, startTimeIn } from '../base/proc.ts';
 import { variablesOf } from '../install/kubelet.ts';
-
-/** Linux reports times in hundredths of a second, whatever its own tick. */
-const TICKS_PER_SECOND = 100;
 
 export interface Process {
   readonly pid: number;
@@ -25,11 +23,9 @@ export async function listProcesses(): Promise<Process[]> {
       readProc(pid, 'cgroup'),
       readlink(`/proc/${pid}/ns/net`).catch(gone),
     ]);
-    // The name is in parentheses, and may hold anything. The start is the 22nd field of the line.
-    const [, name, rest] = /\((.*)\) (.*)/s.exec(stat) ?? [];
-    if (name === undefined || rest === undefined || !network) continue;
-    const podUid = /[/-]pod([\da-f_-]{32,36})/.exec(cgroup)?.[1]?.replaceAll('_', '-');
-    processes.push({ pid, name, startedAt: Number(rest.split(' ')[19]) / TICKS_PER_SECOND, network, podUid });
+    const name = /\((.*)\) /s.exec(stat)?.[1];
+    if (name === undefined || !network) continue;
+    processes.push({ pid, name, startedAt: startTimeIn(stat), network, podUid: podUidIn(cgroup) });
   }
   return processes;
 }

@@ -1,6 +1,6 @@
 import { keyOf, type Pod } from '../kube/objects.ts';
 import type { Process } from './processes.ts';
-import type { Outcome, RehearsedClient } from './rehearsal.ts';
+import type { RehearsedClient, RehearsedRequest } from './rehearsal.ts';
 import { daemonRole, type Role, roleOf } from './roles.ts';
 
 /** One client of the API as an operator thinks of it: kubelet, a pod, a program on the host, or a token's holder. */
@@ -16,7 +16,7 @@ export interface Program {
   /** In seconds since the boot. 0 where it has no process. */
   readonly startedAt: number;
   /** Of what it has asked the hub since it started. */
-  readonly outcomes: readonly Outcome[];
+  readonly outcomes: readonly RehearsedRequest[];
   readonly overflowed: boolean;
 }
 
@@ -63,7 +63,7 @@ function standing(pod: Pod | undefined, processes: readonly Process[]): Pick<Pro
   return { role: roleOf(pod, names), mustAsk: daemonRole(pod, names) !== undefined };
 }
 
-/** A pod starts with its sandbox, which is its oldest process. So its init containers' questions count. */
+/** A pod starts with its sandbox, which is its oldest process. So its init containers' requests count. */
 function askedSinceStart(
   client: RehearsedClient | undefined,
   processes: readonly Process[],

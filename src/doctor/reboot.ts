@@ -27,8 +27,8 @@ export interface Verdict {
   readonly partlyRehearsed: readonly string[];
 }
 
-/** A stopped hub leaves only the survey of its cache. */
-export type Evidence = Pick<Rehearsal, 'survey'> & Partial<Rehearsal>;
+/** A stopped hub leaves only the readiness of its cache. */
+export type Evidence = Pick<Rehearsal, 'readiness'> & Partial<Rehearsal>;
 export type Surroundings = Circumstances & Omit<Routes, 'service'>;
 
 /** The fields of Kubernetes 1.31 and 1.34, which kubernetes-types lacks. */
@@ -48,17 +48,17 @@ const FILL_CACHE =
 
 /** If this node rebooted offline now, what would not work, and why? Images and sockets are checked where kubelet runs. */
 export async function judgeReboot(
-  { survey, clients = [] }: Evidence,
+  { readiness, clients = [] }: Evidence,
   kubelet: Kubelet | undefined,
   around: Surroundings,
 ): Promise<Verdict> {
-  const pods = (survey.pods ?? []).map(({ pod }) => pod).filter(startsAgain);
+  const pods = (readiness.pods ?? []).map(({ pod }) => pod).filter(startsAgain);
   const nothing = { processes: [], detours: [], flows: [], pluginFiles: [] };
-  const sights = kubelet ? await look({ ...around, service: survey.apiService }) : nothing;
+  const sights = kubelet ? await look({ ...around, service: readiness.apiService }) : nothing;
   const programs = programsOf(pods, clients, sights.processes, kubelet?.pid);
   return {
     pods,
-    obstacles: await obstaclesIn(survey, kubelet),
+    obstacles: await obstaclesIn(readiness, kubelet),
     clients: judgeClients(programs, sights, around),
     partlyRehearsed: programs.filter(({ overflowed }) => overflowed).map(({ name }) => name),
   };
@@ -69,16 +69,16 @@ export function isBlocked({ obstacles, clients }: Verdict): boolean {
 }
 
 /** What would keep pods from starting. */
-async function obstaclesIn(survey: OfflineReadiness, kubelet: Kubelet | undefined): Promise<Obstacle[]> {
+async function obstaclesIn(readiness: OfflineReadiness, kubelet: Kubelet | undefined): Promise<Obstacle[]> {
   const lists = {
-    'its Node': survey.node,
-    'the Services': survey.hasServices,
-    'a current list of its pods': survey.pods,
+    'its Node': readiness.node,
+    'the Services': readiness.hasServices,
+    'a current list of its pods': readiness.pods,
   };
   const obstacles: Obstacle[] = Object.entries(lists)
     .filter(([, held]) => !held)
     .map(([what]) => ({ reason: 'uncached', why: `kubelet would not get ${what} from the cache`, fix: FILL_CACHE }));
-  const starting = (survey.pods ?? []).filter(({ pod }) => startsAgain(pod));
+  const starting = (readiness.pods ?? []).filter(({ pod }) => startsAgain(pod));
   const pods = starting.map(({ pod }) => pod);
   const plugin = pods.flatMap(containersOf).flatMap(({ name }) => PLUGINS_THAT_WRITE.get(name) ?? [])[0];
   const missing = kubelet ? await missingImages(pods, new Runtime(kubelet.runtimeEndpoint)) : [];

@@ -1,71 +1,85 @@
 import { uptime } from 'node:os';
+import type { Clock } from '../base/clock.ts';
 import { addressOf, type HostPort, hostPort } from '../base/net.ts';
-import type { HubOptions, HubStatus } from '../hub.ts';
-import type { Handler, Stage } from '../kube/handler.ts';
-import { WHY } from '../server/unserved.ts';
+import type { Log } from '../base/telemetry.ts';
+import type { Cluster } from '../kube/credentials.ts';
+import type { Handler } from '../kube/handler.ts';
+import { type UnservedClient, WHY } from '../server/unserved.ts';
 import type { Store } from '../store/store.ts';
 import { proxyFor } from '../upstream/proxy.ts';
 import type { Upstream } from '../upstream/upstream.ts';
-import { Questions } from './questions.ts';
 import type { Surroundings } from './reboot.ts';
-import { cutOffRehearsals, type Rehearsal, rehearse } from './rehearsal.ts';
+import { type Rehearsal, rehearse } from './rehearsal.ts';
+import { RequestRecorder } from './request-recorder.ts';
 import { serveRehearsals } from './socket.ts';
+
+interface SelfCheckOptions {
+  readonly rootDir: string;
+  readonly nodeName: string;
+  readonly annotateNode: boolean;
+  readonly address: string;
+  readonly proxySecurePort: number;
+  readonly cluster: Cluster;
+  readonly log: Log;
+  readonly clock: Clock;
+}
+
+/** The part of the hub's status that is about its clients. */
+interface ClientStatus {
+  readonly cache?: { readonly agents: readonly string[] };
+  readonly traffic: { readonly unserved?: readonly UnservedClient[] };
+}
 
 /** The hub's part of `outpost doctor`: it remembers what clients ask, and rehearses an outage with that. */
 export class SelfCheck {
-  /** Goes at the top of the chain. */
-  readonly remembering: Stage;
-  /** Goes just above the upstream. */
-  readonly cuttingOff: Stage = cutOffRehearsals;
-  readonly #options: HubOptions;
+  readonly recorder: RequestRecorder;
+  readonly #options: SelfCheckOptions;
   readonly #store: Store;
-  readonly #questions: Questions;
-  #chain!: Handler;
   #stop: (() => void) | undefined;
 
-  constructor(options: HubOptions, store: Store) {
+  constructor(options: SelfCheckOptions, store: Store) {
     this.#options = options;
     this.#store = store;
-    this.#questions = new Questions(store.table('questions'));
-    this.remembering = (next): Handler => {
-      this.#chain = next;
-      return this.#questions.stage(next);
-    };
+    this.recorder = new RequestRecorder(store.table('questions'), options.clock);
   }
 
-  async start({ send, link }: Upstream, status: () => HubStatus): Promise<void> {
-    const { rootDir, nodeName, annotateNode, log } = this.#options;
+  /** `handle` is the hub's whole chain of stages. */
+  async start(handle: Handler, { send, link }: Upstream, status: () => ClientStatus): Promise<void> {
+    const { rootDir, nodeName, annotateNode, log, clock } = this.#options;
+    const evidence = async (): Promise<Rehearsal> => {
+      const { readinessThrough } = await import('./offline-readiness.ts');
+      return rehearse(this.recorder, handle, await readinessThrough(handle, this.#store, nodeName));
+    };
     try {
-      this.#stop = await serveRehearsals(rootDir, () => this.#rehearse());
+      this.#stop = await serveRehearsals(rootDir, evidence);
     } catch (error) {
       log.warn({ error }, 'cannot make the socket for doctor');
     }
     if (!annotateNode) return;
     const { publishVerdict } = await import('./annotation.ts');
     const surroundings = (): Surroundings => surroundingsOf(this.#options, status());
-    publishVerdict({ nodeName, send, link, log, evidence: () => this.#rehearse(), surroundings });
+    publishVerdict({ nodeName, send, link, log, clock, evidence, surroundings });
   }
 
   /** Before the store closes. */
   close(): void {
     this.#stop?.();
-    this.#questions.close();
-  }
-
-  async #rehearse(): Promise<Rehearsal> {
-    const { surveyChain } = await import('./offline-readiness.ts');
-    return rehearse(this.#questions, this.#chain, await surveyChain(this.#chain, this.#store, this.#options.nodeName));
+    this.recorder.close();
   }
 }
 
 /** What doctor judges clients by. `status` is absent while the hub is stopped. */
-export function surroundingsOf(options: HubOptions, status: HubStatus | undefined): Surroundings {
+export function surroundingsOf(options: SelfCheckOptions, status: ClientStatus | undefined): Surroundings {
   return {
     hub: { host: options.address, port: options.proxySecurePort },
-    servers: options.credentials.cluster.servers.map(addressOf),
+    servers: options.cluster.servers.map(addressOf),
     cachedAgents: status?.cache?.agents,
     unserved: status?.traffic.unserved?.map((client) => {
-      return { ...client, why: WHY[client.reason], at: uptime() - (Date.now() - Date.parse(client.last)) / 1000 };
+      return {
+        ...client,
+        why: WHY[client.reason],
+        at: uptime() - (options.clock.date() - Date.parse(client.last)) / 1000,
+      };
     }),
     proxyFor(address, environment): HostPort | undefined {
       try {

@@ -1,14 +1,14 @@
-import { type ApiRequest, type ApiResponse, type Handler, header } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, header, statusResponse } from '../kube/handler.ts';
 import { keyOf } from '../kube/objects.ts';
 import { qualifiedName, type Target } from '../kube/request.ts';
-import { failure, statusResponse } from '../kube/status.ts';
-import { type Encoding, formatOf } from '../wire/encoding.ts';
-import { bufferResponse, frameList, frameWatch } from '../wire/framing.ts';
-import { type RawObject, readObject } from '../wire/raw-object.ts';
+import { failure } from '../kube/status.ts';
+import { formatOf } from '../wire/encoding.ts';
+import { bufferResponse, frameList, frameWatch, objectIn } from '../wire/framing.ts';
+import type { RawObject } from '../wire/raw-object.ts';
 import { WatchBody } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
+import type { Hidden } from './client-objects.ts';
 import { type FilterContext, FilteredWatch } from './filtered-watch.ts';
-import type { Hidden } from './hidden-objects.ts';
 
 /** The subresources whose answers are the object itself, rather than a Scale, a Binding or a log. */
 const WHOLE_OBJECT = new Set(['', 'status', 'ephemeralcontainers', 'resize', 'approval', 'finalize']);
@@ -20,23 +20,23 @@ export function carriesObjects({ subresource }: Target): boolean {
 export function filterAnswer(
   request: ApiRequest,
   response: ApiResponse,
-  lane: FilterContext,
+  context: FilterContext,
   next: Handler,
 ): ApiResponse | Promise<ApiResponse> {
-  if (request.verb === 'list' || request.verb === 'deletecollection') return filterList(request, response, lane);
-  if (request.verb !== 'watch') return filterObject(request, response, lane.chain());
+  if (request.verb === 'list' || request.verb === 'deletecollection') return filterList(request, response, context);
+  if (request.verb !== 'watch') return filterObject(request, response, context.chain());
   const watch = frameWatch(response);
   if (!watch) return response;
   const { encoding } = watch.body;
   return {
     ...watch,
-    body: new WatchBody(encoding, new FilteredWatch(request, next, lane, encoding).events(watch.body)),
+    body: new WatchBody(encoding, new FilteredWatch(request, next, context, encoding).events(watch.body)),
   };
 }
 
-function filterList(request: ApiRequest, response: ApiResponse, lane: FilterContext): ApiResponse {
-  const [history, chain] = [lane.history(), lane.chain()];
-  const list = (history || !chain.idle) && frameList(response);
+function filterList(request: ApiRequest, response: ApiResponse, context: FilterContext): ApiResponse {
+  const [chainVersions, chain] = [context.chainVersions(), context.chain()];
+  const list = (chainVersions || !chain.idle) && frameList(response);
   if (!list) return response;
   const hidden: Hidden[] = [];
   const rewrite = (item: RawObject): RawObject | undefined => {
@@ -47,9 +47,9 @@ function filterList(request: ApiRequest, response: ApiResponse, lane: FilterCont
   const body = (chain.idle ? list.body : list.body.rewrite(rewrite)).observe({
     items: () => {},
     end: ({ resourceVersion }) => {
-      history?.listed(resourceVersion, request.options.resourceVersion);
-      history?.served(chain, resourceVersion);
-      if (request.verb === 'list') lane.snapshots.save(chain, request, resourceVersion, hidden);
+      chainVersions?.listed(resourceVersion, request.options.resourceVersion);
+      chainVersions?.served(chain, resourceVersion);
+      if (request.verb === 'list') context.snapshots.save(chain, request, resourceVersion, hidden);
     },
   });
   return { ...list, body };
@@ -59,21 +59,13 @@ async function filterObject(request: ApiRequest, response: ApiResponse, chain: C
   const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
   if (chain.idle || !encoding || response.status >= 300) return response;
   const whole = await bufferResponse(response);
-  const object = objectIn(encoding, whole.body);
+  // An aggregated API may send a body that is no object.
+  const object = objectIn(whole, (it) => it);
   if (!object) return whole;
   const filtered = chain.apply(object);
   if (filtered && filtered !== object) return { ...whole, body: filtered.standalone() };
   // A write has happened, and a 404 would deny it.
   return filtered || request.verb !== 'get' ? whole : notFound(request.target as Target);
-}
-
-/** Undefined for a body that is no object, which an aggregated API may send. */
-export function objectIn(encoding: Encoding, body: Buffer): RawObject | undefined {
-  try {
-    return readObject(encoding, body);
-  } catch {
-    return undefined;
-  }
 }
 
 function notFound(target: Target): ApiResponse {

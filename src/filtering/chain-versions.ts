@@ -1,17 +1,7 @@
-import { compareVersions, namesVersion } from '../kube/resource-version.ts';
+import type { Clock } from '../base/clock.ts';
+import { compareVersions, namesVersion } from '../kube/query.ts';
+import type { Records, Tables } from '../store/table.ts';
 import type { Chain } from './chain.ts';
-
-/** Small records that outlive the process. After changing a value, `set` it again. */
-export interface Tables {
-  table<T>(name: string): Table<T>;
-  /** Resolves once the tables are on disk as they are now. */
-  flushVital?(): Promise<void>;
-}
-
-export interface Table<T> extends Map<string, T> {
-  /** The listener is called if the store opens after the start, with what the last run left. This run's values stay. */
-  onRestore?(listener: (earlier: ReadonlyMap<string, T>) => void): void;
-}
 
 /** What a client may have been served by: a chain, or undefined for one that is no longer known. */
 export type Past = Chain | undefined;
@@ -31,7 +21,7 @@ interface Saved {
 }
 
 const OTHERS = 'others';
-const MAX_ERAS = 8;
+const MAX_VERSIONS = 8;
 /** A client that resumes a watch does so within its back-off, which is half a minute in client-go. */
 const KEEP_MS = 600_000;
 
@@ -42,11 +32,13 @@ const KEEP_MS = 600_000;
 export class ChainVersions {
   /** The store has opened late, and told of chains that the open watches know nothing of. */
   restored = false;
-  readonly #eras = new Map<string, ChainVersion>();
+  readonly #versions = new Map<string, ChainVersion>();
   readonly #save: (saved: Saved) => void;
+  readonly #clock: Clock;
   #latest: string | undefined;
 
-  constructor(saved: Saved, save: (saved: Saved) => void) {
+  constructor(saved: Saved, save: (saved: Saved) => void, clock: Clock) {
+    this.#clock = clock;
     this.#save = save;
     this.#inherit(saved);
   }
@@ -58,16 +50,16 @@ export class ChainVersions {
   }
 
   served(chain: Chain, version: string): void {
-    const era = this.#eras.get(chain.fingerprint) ?? { chain, upTo: version, lastUsed: 0 };
-    era.chain = chain;
-    era.upTo = newest(era.upTo, version);
-    era.lastUsed = performance.now();
+    const entry = this.#versions.get(chain.fingerprint) ?? { chain, upTo: version, lastUsed: 0 };
+    entry.chain = chain;
+    entry.upTo = newest(entry.upTo, version);
+    entry.lastUsed = this.#clock.now();
     if (chain.fingerprint === this.#latest) return;
     this.#latest = chain.fingerprint;
-    this.#eras.delete(chain.fingerprint);
+    this.#versions.delete(chain.fingerprint);
     this.#forget();
     this.#remember();
-    this.#eras.set(chain.fingerprint, era);
+    this.#versions.set(chain.fingerprint, entry);
   }
 
   /**
@@ -75,25 +67,25 @@ export class ChainVersions {
    * the version it `had`, and ignores objects whose own is unchanged, so it is still owed its corrections.
    */
   listed(version: string, had = ''): void {
-    const open = [...this.#eras.values()].filter(
-      (era) => era.upTo === undefined || (namesVersion(had) && covers(era, had)),
+    const open = [...this.#versions.values()].filter(
+      (entry) => entry.upTo === undefined || (namesVersion(had) && covers(entry, had)),
     );
-    for (const era of open) era.upTo = newest(era.upTo ?? version, version);
-    if (open.length > 0 && this.#eras.size > 1) this.#remember();
+    for (const entry of open) entry.upTo = newest(entry.upTo ?? version, version);
+    if (open.length > 0 && this.#versions.size > 1) this.#remember();
   }
 
   /** The chains, other than `present`, that a client which has read up to `version` may have been served by. */
   pastsOf(version: string, present: Chain): Past[] {
     this.#forget();
-    return [...this.#eras]
-      .filter(([fingerprint, era]) => fingerprint !== present.fingerprint && covers(era, version))
+    return [...this.#versions]
+      .filter(([fingerprint, entry]) => fingerprint !== present.fingerprint && covers(entry, version))
       .map(([, { chain }]) => chain);
   }
 
   #inherit({ fingerprint, othersUpTo }: Saved): void {
     const add = (name: string, upTo: string | undefined): void => {
-      const era = this.#eras.get(name) ?? { chain: undefined, upTo };
-      this.#eras.set(name, { chain: era.chain, upTo: newest(era.upTo, upTo), lastUsed: performance.now() });
+      const entry = this.#versions.get(name) ?? { chain: undefined, upTo };
+      this.#versions.set(name, { chain: entry.chain, upTo: newest(entry.upTo, upTo), lastUsed: this.#clock.now() });
     };
     this.#latest ??= fingerprint;
     if (othersUpTo !== '') add(OTHERS, othersUpTo);
@@ -101,40 +93,42 @@ export class ChainVersions {
   }
 
   #remember(): void {
-    const others = [...this.#eras].filter(([fingerprint]) => fingerprint !== this.#latest);
+    const others = [...this.#versions].filter(([fingerprint]) => fingerprint !== this.#latest);
     this.#save({ fingerprint: this.#latest, othersUpTo: others.map(([, { upTo }]) => upTo).reduce(newest, '') });
   }
 
   #forget(): void {
-    for (const [fingerprint, era] of this.#eras) {
+    for (const [fingerprint, entry] of this.#versions) {
       if (fingerprint === this.#latest) continue;
-      if (performance.now() - era.lastUsed > KEEP_MS) this.#eras.delete(fingerprint);
-      else if (this.#eras.size > MAX_ERAS && fingerprint !== OTHERS) {
-        const upTo = newest(era.upTo, (this.#eras.get(OTHERS) ?? era).upTo);
-        this.#eras.delete(fingerprint);
-        this.#eras.set(OTHERS, { chain: undefined, upTo, lastUsed: performance.now() });
+      if (this.#clock.now() - entry.lastUsed > KEEP_MS) this.#versions.delete(fingerprint);
+      else if (this.#versions.size > MAX_VERSIONS && fingerprint !== OTHERS) {
+        const upTo = newest(entry.upTo, (this.#versions.get(OTHERS) ?? entry).upTo);
+        this.#versions.delete(fingerprint);
+        this.#versions.set(OTHERS, { chain: undefined, upTo, lastUsed: this.#clock.now() });
       }
     }
   }
 }
 
-/** The histories of all agents that a filter names or once named, by resource. */
+/** The chain versions of all agents that a filter names or once named, by resource. */
 export class ChainVersionsByAgent {
-  readonly #saved: Table<Saved>;
+  readonly #saved: Records<Saved>;
+  readonly #clock: Clock;
   readonly #flags: Map<string, boolean>;
   readonly #byResource = new Map<string, Map<string, ChainVersions>>();
 
   /** `restored` is called when a store that opened late has added to them. */
-  constructor(memory: Tables, restored: () => void) {
-    this.#saved = memory.table('filter-history');
-    this.#flags = memory.table('filter-flags');
+  constructor(tables: Tables, clock: Clock, restored: () => void) {
+    this.#clock = clock;
+    this.#saved = tables.table('filter-history');
+    this.#flags = tables.table('filter-flags');
     for (const [key, saved] of this.#saved) this.#open(key, saved);
     this.#saved.onRestore?.((earlier) => {
       if (earlier.size === 0) return;
       for (const [key, saved] of [...this.#saved]) {
         const [resource, agent] = pairOf(key);
-        const history = this.#byResource.get(resource)?.get(agent);
-        if (history) history.restore(earlier.get(key) ?? {});
+        const chainVersions = this.#byResource.get(resource)?.get(agent);
+        if (chainVersions) chainVersions.restore(earlier.get(key) ?? {});
         else this.#open(key, saved);
       }
       restored();
@@ -163,9 +157,9 @@ export class ChainVersionsByAgent {
 
   #open(key: string, saved: Saved): void {
     const [resource, agent] = pairOf(key);
-    const history = new ChainVersions(saved, (next) => this.#saved.set(key, next));
+    const chainVersions = new ChainVersions(saved, (next) => this.#saved.set(key, next), this.#clock);
     const byAgent = this.#byResource.get(resource) ?? new Map<string, ChainVersions>();
-    this.#byResource.set(resource, byAgent.set(agent, history));
+    this.#byResource.set(resource, byAgent.set(agent, chainVersions));
   }
 }
 

@@ -1,3 +1,4 @@
+import { createHash } from 'node:crypto';
 import { type Fields, fields, mayHave } from '../wire/fields.ts';
 import { isPlain } from '../wire/plain.ts';
 import type { RawObject } from '../wire/raw-object.ts';
@@ -13,7 +14,7 @@ export type Witness = (filter: Filter, object: RawObject, result: Result, error?
 interface Step {
   readonly filter: Filter;
   readonly fields: Fields<unknown>;
-  /** That an object no longer concerns it is news: one disagreement with kubelet is over. */
+  /** Report objects that the filter now skips, so that `localendpoints` sees that the cluster has caught up. */
   readonly witnessesAll: boolean;
   concerns(object: RawObject): boolean;
 }
@@ -32,7 +33,7 @@ const wholeJson: Fields<unknown> = {
     fields(['']).write(object, wholeJson.read(object), JSON.parse(JSON.stringify(after))),
 };
 
-/** Some filters, for one resource, with their inputs as they were at one moment. It never changes its mind. */
+/** Some filters, for one resource, with their inputs as they were at one moment. Its output for an object never changes. */
 export class Chain {
   /** Chains with the same fingerprint give the same output. */
   readonly fingerprint: string;
@@ -135,4 +136,12 @@ function checked(outcome: unknown): unknown {
   }
   if (!isPlain(outcome)) throw new TypeError('rewrite must return an object, unchanged or hidden');
   return outcome;
+}
+
+/** The same for equal values, also in another process. The order within a Map or Set does not count. */
+export function fingerprintOf(value: unknown): string {
+  const text = JSON.stringify([value], (_key, part: unknown) =>
+    part instanceof Map || part instanceof Set ? [...part].map((entry) => JSON.stringify(entry)).sort() : part,
+  );
+  return createHash('sha256').update(text).digest('base64url').slice(0, 16);
 }

@@ -1,14 +1,14 @@
 import { listRequest } from '../client/relist.ts';
 import type { ApiRequest, Handler } from '../kube/handler.ts';
-import { compareVersions } from '../kube/resource-version.ts';
+import { compareVersions } from '../kube/query.ts';
 import { StatusError } from '../kube/status.ts';
 import { contentTypeOf, type Encoding } from '../wire/encoding.ts';
 import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { bookmark, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
-import type { Past } from './chain-versions.ts';
-import type { FilterContext } from './filtered-watch.ts';
+import type { ChainVersions, Past } from './chain-versions.ts';
+import type { RewrittenObjects } from './client-objects.ts';
 
 export interface OpenWatch {
   readonly request: ApiRequest;
@@ -42,12 +42,12 @@ const VERSIONS_TO_ASK = ['0', undefined];
 /** Reads a watch's objects again, as its own caller, and finds those that `chain` treats unlike any of `pasts`. */
 export async function findCorrections(
   next: Handler,
-  lane: FilterContext,
+  context: { resource: string; rewritten: RewrittenObjects; chainVersions(): ChainVersions | undefined },
   watch: OpenWatch,
   pasts: readonly Past[],
   chain: Chain,
 ): Promise<Round> {
-  const { resource, ledger } = lane;
+  const { resource, rewritten } = context;
 
   let last: RawObject | undefined;
 
@@ -63,7 +63,7 @@ export async function findCorrections(
     );
     const before = known.map((past) => past.apply(item, unseen));
     const unknown = known.length < pasts.length;
-    if (now && before.every((then) => sameOutput(then, now)) && !(unknown && ledger.has(resource, item))) return [];
+    if (now && before.every((then) => sameOutput(then, now)) && !(unknown && rewritten.has(resource, item))) return [];
     const neverSeen = !unknown && before.every((then) => then === undefined);
     const original = new WatchEvent(neverSeen ? 'ADDED' : 'MODIFIED', item);
     // As on the server, a deletion carries the version at which it happens.
@@ -85,7 +85,7 @@ export async function findCorrections(
     last = undefined;
     const head = await list.body.read((batch) => corrections.push(...batch.flatMap(correctionOf)));
     if (compareVersions(head.resourceVersion, watch.position) < 0) continue;
-    lane.history()?.listed(head.resourceVersion);
+    context.chainVersions()?.listed(head.resourceVersion);
     return { corrections, last };
   }
   throw new Error(`the list of ${resource} is behind its watch`);

@@ -1,3 +1,5 @@
+import type { Filter } from './api.ts';
+
 /** A test of one key of a user's declaration, and what it expects. */
 export type Check = readonly [test: (value: unknown) => boolean, expected: string];
 
@@ -41,4 +43,17 @@ export function findMistake(given: object, checks: Readonly<Record<string, Check
   if (unknown) return [unknown, `${JSON.stringify(unknown)} is not one of ${Object.keys(checks).join(', ')}`];
   const wrong = Object.entries(checks).find(([key, [test]]) => !test((given as Record<string, unknown>)[key]));
   return wrong && [wrong[0], `${wrong[0]} must be ${wrong[1][1]}`];
+}
+
+/** A user's filter. `origin` starts any error about it. */
+export interface Addition {
+  readonly filter: Filter;
+  readonly origin: string;
+  readonly source: string;
+}
+
+/** An entry of `filter-rules` as it was written, and `file:line` of its parts. */
+export interface Rule {
+  readonly given: unknown;
+  place(...path: (string | number)[]): string;
 }

@@ -1,10 +1,10 @@
 import { type ApiRequest, type ApiResponse, type Handler, header, type Link } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
-import { qualifiedName, type Target, withQuery } from '../kube/request.ts';
+import { isRead, qualifiedName, type Target, withQuery } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
+import type { Tables } from '../store/table.ts';
 import { contentTypeOf, type Encoding, formatOf, type MediaRange, parseAccept } from '../wire/encoding.ts';
 import { needsJson } from './chain.ts';
-import type { Tables } from './chain-versions.ts';
 import type { Selected } from './selection.ts';
 import type { WaitingFilter } from './stats.ts';
 
@@ -25,8 +25,8 @@ export class Encodings {
   readonly #link: Link;
   #inForce: readonly Selected[] | undefined;
 
-  constructor(memory: Tables, link: Link) {
-    this.#inJson = memory.table('json-readers');
+  constructor(tables: Tables, link: Link) {
+    this.#inJson = tables.table('json-readers');
     this.#link = link;
   }
 
@@ -149,10 +149,6 @@ function acceptingRewritable(request: ApiRequest, jsonOnly: boolean): ApiRequest
   const texts = usable.map(({ text }) => text);
   if (usable.every(({ as }) => as !== '')) texts.push(contentTypeOf('json'));
   return withAccept(request, texts.join(', '));
-}
-
-function isRead({ verb }: ApiRequest): boolean {
-  return verb === 'get' || verb === 'list' || verb === 'watch';
 }
 
 /** The cache keeps a subresource, a Table, YAML or CBOR as bytes, under the request's Accept. */

@@ -1,24 +1,24 @@
+import { backOff } from '../base/back-off.ts';
 import type { ApiRequest, Handler } from '../kube/handler.ts';
-import { compareVersions, namesVersion } from '../kube/resource-version.ts';
+import { compareVersions, namesVersion } from '../kube/query.ts';
 import { StatusError } from '../kube/status.ts';
 import type { Encoding } from '../wire/encoding.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { endsInitialEvents, expiredEvent, UnreadableEvent, type WatchBody, WatchEvent } from '../wire/watch.ts';
 import type { Chain } from './chain.ts';
 import type { ChainVersions, Past } from './chain-versions.ts';
+import { HiddenObjects, type HiddenSnapshots, type RewrittenObjects } from './client-objects.ts';
 import { deliver, findCorrections } from './corrections.ts';
 import { isPartial } from './encodings.ts';
-import { HiddenObjects, type HiddenSnapshots } from './hidden-objects.ts';
 import type { ResumePoints } from './resume-points.ts';
-import type { RewrittenObjects } from './rewritten-objects.ts';
 
-/** One agent's dealings with one resource, as they are whenever they are asked for. */
+/** The current filter chain for one agent and resource, and what is remembered of its clients. */
 export interface FilterContext {
   readonly resource: string;
-  readonly ledger: RewrittenObjects;
+  readonly rewritten: RewrittenObjects;
   readonly snapshots: HiddenSnapshots;
   readonly resumePoints: ResumePoints;
-  history(): ChainVersions | undefined;
+  chainVersions(): ChainVersions | undefined;
   /** The filters that can work in the answer's encoding. */
   chain(): Chain;
   /** Some filter is left out for want of JSON, which the server could give now. */
@@ -33,14 +33,13 @@ export interface FilterContext {
 }
 
 /** Inputs change in bursts, and each round of corrections reads the whole list. */
-const ROUND_EVERY_MS = 250;
-const LONGEST_RETRY_MS = 30_000;
+const ROUNDS = { firstMs: 250, longestMs: 30_000 };
 
 /** Filters a watch's events, and adds those that bring the client up to date when the chain changes. */
 export class FilteredWatch {
   readonly #request: ApiRequest;
   readonly #next: Handler;
-  readonly #lane: FilterContext;
+  readonly #context: FilterContext;
   readonly #encoding: Encoding;
   readonly #hidden: HiddenObjects;
   #chain: Chain;
@@ -59,30 +58,31 @@ export class FilteredWatch {
   #unfiltered: boolean;
   #changed = true;
   #pause: NodeJS.Timeout | undefined;
-  #pauseMs = ROUND_EVERY_MS;
+  #failures = 0;
   #wake: (() => void) | undefined;
 
-  constructor(request: ApiRequest, next: Handler, lane: FilterContext, encoding: Encoding) {
+  constructor(request: ApiRequest, next: Handler, context: FilterContext, encoding: Encoding) {
     const { resourceVersion, sendInitialEvents } = request.options;
     this.#request = request;
     this.#next = next;
-    this.#lane = lane;
+    this.#context = context;
     this.#encoding = encoding;
-    this.#chain = lane.chain();
+    this.#chain = context.chain();
     this.#listing = sendInitialEvents === true;
     this.#position = namesVersion(resourceVersion) && !this.#listing ? resourceVersion : '';
-    this.#owed = (namesVersion(resourceVersion) && lane.history()?.pastsOf(resourceVersion, this.#chain)) || [];
+    this.#owed =
+      (namesVersion(resourceVersion) && context.chainVersions()?.pastsOf(resourceVersion, this.#chain)) || [];
     this.#unfiltered = this.#chain.idle && this.#owed.length === 0;
     this.#start = this.#position;
     this.#lastSent = this.#position;
-    this.#restored = lane.history()?.restored ?? false;
+    this.#restored = context.chainVersions()?.restored ?? false;
     const continues = this.#position !== '' && !this.#chain.idle && this.#owed.length === 0 && !isPartial(request);
-    this.#hidden = new HiddenObjects(continues ? lane.snapshots.at(this.#chain, request, this.#position) : []);
+    this.#hidden = new HiddenObjects(continues ? context.snapshots.at(this.#chain, request, this.#position) : []);
   }
 
   async *events(body: WatchBody): AsyncGenerator<WatchEvent[]> {
     const source = body.events[Symbol.asyncIterator]();
-    const stop = this.#lane.onChange(() => this.#nudge());
+    const stop = this.#context.onChange(() => this.#nudge());
     this.#chain.readers++;
     let readable = false;
     let reading: Promise<IteratorResult<WatchEvent[]>> | undefined;
@@ -93,7 +93,7 @@ export class FilteredWatch {
           if (corrections.length === 0) continue;
           if (corrections[0]?.type === 'ERROR') return yield corrections;
           // A hub that crashed just after sending them would not know that the client holds this chain's output.
-          await this.#lane.saved();
+          await this.#context.saved();
           yield corrections;
         }
         reading ??= source.next();
@@ -119,7 +119,7 @@ export class FilteredWatch {
       this.#chain.readers--;
       this.#record();
       if (!this.#listing && this.#owed.length === 0) {
-        this.#lane.snapshots.save(this.#chain, this.#request, this.#lastSent, this.#hidden.all);
+        this.#context.snapshots.save(this.#chain, this.#request, this.#lastSent, this.#hidden.all);
       }
       // It waits for a pending read, which only the request's signal ends.
       source.return?.().catch(() => {});
@@ -139,7 +139,7 @@ export class FilteredWatch {
       if (this.#listing && endsInitialEvents(event)) {
         this.#listing = false;
         this.#start = version;
-        this.#lane.history()?.listed(version);
+        this.#context.chainVersions()?.listed(version);
       }
       const passes = event.type === 'BOOKMARK' || event.type === 'ERROR';
       const sent = passes ? event : this.#visible(event, this.#chain.idle ? event : this.#chain.applyToEvent(event));
@@ -154,59 +154,62 @@ export class FilteredWatch {
 
   #visible(original: WatchEvent, filtered: WatchEvent): WatchEvent | undefined {
     if (filtered !== original) this.#unfiltered = false;
-    if (original.type === 'DELETED') this.#lane.gone(original.object);
+    if (original.type === 'DELETED') this.#context.gone(original.object);
     return this.#hidden.visible(original, filtered);
   }
 
   #record(): void {
-    const history = this.#position === '' ? undefined : this.#lane.history();
-    for (const past of this.#owed) if (past) history?.served(past, this.#position);
-    history?.served(this.#chain, this.#position);
+    const chainVersions = this.#position === '' ? undefined : this.#context.chainVersions();
+    for (const past of this.#owed) if (past) chainVersions?.served(past, this.#position);
+    chainVersions?.served(this.#chain, this.#position);
   }
 
   async #catchUp(): Promise<WatchEvent[]> {
-    await this.#lane.loaded();
+    await this.#context.loaded();
     this.#changed = false;
-    this.#adopt(this.#lane.chain());
+    this.#adopt(this.#context.chain());
     this.#heedLateStore();
     const partial = isPartial(this.#request);
-    if (this.#lane.wantsJson()) return [this.#expired()];
+    if (this.#context.wantsJson()) return [this.#expired()];
     if (partial || this.#position === '' || (this.#unfiltered && this.#chain.idle)) this.#owed = [];
     if (this.#owed.length === 0) return [];
     try {
       const lastSent = this.#lastSent;
       const watch = { request: this.#request, encoding: this.#encoding, position: this.#position, lastSent };
-      const { corrections, last } = await findCorrections(this.#next, this.#lane, watch, this.#owed, this.#chain);
+      const { corrections, last } = await findCorrections(this.#next, this.#context, watch, this.#owed, this.#chain);
       this.#owed = [];
-      this.#pauseMs = ROUND_EVERY_MS;
+      this.#failures = 0;
       const changes = corrections.flatMap(({ original, filtered }) => this.#visible(original, filtered) ?? []);
       const events = deliver(changes, watch, last);
       const versions = events.map(({ object }) => object.meta.resourceVersion);
       const older = versions.filter((version) => compareVersions(version, lastSent) < 0);
-      this.#lane.resumePoints.note(this.#request, this.#start, lastSent, older);
+      this.#context.resumePoints.note(this.#request, this.#start, lastSent, older);
       this.#unfiltered ||= this.#chain.idle;
       return events;
     } catch (error) {
       // The token has expired, or may watch but not list: only the client can start over.
       if (error instanceof StatusError && [401, 403].includes(error.status.code)) return [this.#expired()];
       this.#changed = true;
-      this.#pauseMs = Math.min(this.#pauseMs * 2, LONGEST_RETRY_MS);
+      this.#failures++;
       return [];
     } finally {
       this.#record();
-      this.#pause = setTimeout(() => {
-        this.#pause = undefined;
-        this.#wake?.();
-      }, this.#pauseMs);
+      this.#pause = setTimeout(
+        () => {
+          this.#pause = undefined;
+          this.#wake?.();
+        },
+        backOff(ROUNDS, 1 + this.#failures),
+      );
     }
   }
 
   #heedLateStore(): void {
-    const history = this.#lane.history();
-    if (this.#restored || !history?.restored) return;
+    const chainVersions = this.#context.chainVersions();
+    if (this.#restored || !chainVersions?.restored) return;
     this.#restored = true;
     const { resourceVersion } = this.#request.options;
-    const pasts = namesVersion(resourceVersion) ? history.pastsOf(resourceVersion, this.#chain) : [];
+    const pasts = namesVersion(resourceVersion) ? chainVersions.pastsOf(resourceVersion, this.#chain) : [];
     this.#owed.push(...pasts);
     this.#unfiltered &&= pasts.length === 0;
   }

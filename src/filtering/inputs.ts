@@ -1,10 +1,11 @@
-import type { Handler } from '../kube/handler.ts';
+import { Notifier, until } from '../base/notifier.ts';
+import { type ApiClient, Informer, type InformerOptions } from '../client/informer.ts';
 import type { Service } from '../kube/objects.ts';
+import { isForbidden } from '../kube/status.ts';
 import { fields } from '../wire/fields.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import type { Hub, InputName, Inputs, ServiceTraits } from './api.ts';
-import { fingerprintOf } from './fingerprint.ts';
-import { type Mirrored, mirror } from './mirror.ts';
+import { fingerprintOf } from './chain.ts';
 
 export const POOL_LABEL = 'apps.openyurt.io/nodepool';
 const TOPOLOGY = 'openyurt.io/topologyKeys';
@@ -14,7 +15,7 @@ const TOPOLOGIES = new Map<string | undefined, ServiceTraits['topology']>([
   ['openyurt.io/nodepool', 'pool'],
 ]);
 /** How long an answer is held for an input's first value. What arrives later reaches the client by its watch. */
-const PATIENCE_MS = 3000;
+const TIMEOUT_MS = 3000;
 
 const serviceFields = fields<Service>(['metadata.annotations', 'spec.publishNotReadyAddresses']);
 
@@ -28,10 +29,8 @@ export const NO_INPUTS: Inputs = {
 };
 
 export interface InputOptions {
-  readonly next: Handler;
   readonly hub: Hub;
   readonly nodepoolName: string | undefined;
-  readonly signal: AbortSignal;
   changed(): void;
   /** With no error, it is well again. */
   trouble(name: InputName, error?: Error): void;
@@ -45,13 +44,12 @@ export class LiveInputs {
   readonly #fingerprints = new Map<InputName, string>();
   readonly #needed = new Set<InputName>();
   readonly #loading = new Set<InputName>();
-  readonly #waiting = new Set<() => void>();
+  readonly #loaded = new Notifier();
   #members: { pool: string; reading: AbortController } | undefined;
 
   constructor(options: InputOptions) {
     this.#options = options;
     this.values = { ...NO_INPUTS, pool: options.nodepoolName };
-    options.signal.addEventListener('abort', () => this.#members?.reading.abort());
   }
 
   fingerprint(name: InputName): string {
@@ -67,57 +65,46 @@ export class LiveInputs {
     if (this.fingerprint(name) !== before) this.#options.changed();
   }
 
-  need(names: readonly InputName[]): void {
+  need(names: readonly InputName[], client: ApiClient): void {
     for (const name of names) {
       if (this.#needed.has(name)) continue;
       this.#needed.add(name);
-      if (name === 'services') this.#readServices();
-      if (name === 'pool' && this.values.pool === undefined) this.#readPool();
-      if (name === 'poolNodes') this.#readMembers();
+      if (name === 'services') this.#readServices(client);
+      if (name === 'pool' && this.values.pool === undefined) this.#readPool(client);
+      if (name === 'poolNodes') this.#readMembers(client);
     }
   }
 
   /** Undefined when there is nothing to wait for. Nobody waits again for an input that was too slow once. */
   loaded(names: readonly InputName[]): Promise<void> | undefined {
-    const loading = (): boolean => names.some((name) => this.#loading.has(name));
-    if (this.#loading.size === 0 || !loading()) return undefined;
-    return new Promise((resolve) => {
-      const timer = setTimeout(() => this.#giveUpOn(names), PATIENCE_MS);
-      const check = (): void => {
-        if (loading()) return;
-        this.#waiting.delete(check);
-        clearTimeout(timer);
-        resolve();
-      };
-      this.#waiting.add(check);
-    });
+    const isLoaded = (): boolean => !names.some((name) => this.#loading.has(name));
+    if (this.#loading.size === 0 || isLoaded()) return undefined;
+    return until(isLoaded, this.#loaded, TIMEOUT_MS).then((loaded) => (loaded ? undefined : this.#giveUpOn(names)));
   }
 
   #giveUpOn(names: readonly InputName[]): void {
-    const error = new Error(`it has not arrived within ${PATIENCE_MS / 1000} s`);
+    const error = new Error(`it has not arrived within ${TIMEOUT_MS / 1000} s`);
     for (const name of names) if (this.#loading.has(name)) this.#options.trouble(name, error);
     this.#stopWaitingFor(names);
   }
 
   #stopWaitingFor(names: readonly InputName[]): void {
     for (const name of names) this.#loading.delete(name);
-    for (const check of this.#waiting) check();
+    this.#loaded.notify();
   }
 
-  #readServices(): void {
-    const what = { url: '/api/v1/services', project: traitsOf, signal: this.#options.signal };
-    this.#read('services', what, (services) => services);
+  #readServices(client: ApiClient): void {
+    this.#read(client, 'services', { url: '/api/v1/services', read: traitsOf }, (services) => new Map(services));
   }
 
-  #readPool(): void {
-    const { hub, signal } = this.#options;
-    const url = `/api/v1/nodes?${new URLSearchParams({ fieldSelector: `metadata.name=${hub.nodeName}` })}`;
-    const project = (node: RawObject): string | undefined => node.labels[POOL_LABEL];
-    this.#read('pool', { url, metadataOnly: true, project, signal }, (pools) => [...pools.values()][0] ?? '');
+  #readPool(client: ApiClient): void {
+    const url = `/api/v1/nodes?${new URLSearchParams({ fieldSelector: `metadata.name=${this.#options.hub.nodeName}` })}`;
+    const read = (node: RawObject): string | undefined => node.labels[POOL_LABEL];
+    this.#read(client, 'pool', { url, metadataOnly: true, read }, (pools) => [...pools.values()][0] ?? '');
   }
 
   /** Other nodes' updates cost uplink, so they are watched only while some Service depends on them. */
-  #readMembers(): void {
+  #readMembers(client: ApiClient): void {
     const { hub, trouble } = this.#options;
     const used = [...this.values.services.values()].some(({ topology }) => topology === 'pool');
     const pool = (this.#needed.has('poolNodes') && hub.poolTopology && used && this.values.pool) || undefined;
@@ -131,31 +118,37 @@ export class LiveInputs {
       return;
     }
     const url = `/api/v1/nodes?${new URLSearchParams({ labelSelector: `${POOL_LABEL}=${pool}` })}`;
-    const project = (node: RawObject): string => node.meta.name;
-    const what = { url, metadataOnly: true, project, signal: this.#members.reading.signal };
-    this.#read('poolNodes', what, (names) => new Set([hub.nodeName, ...names.values()]));
+    const what = { url, metadataOnly: true, read: (node: RawObject): string => node.meta.name };
+    const signal = AbortSignal.any([client.signal, this.#members.reading.signal]);
+    this.#read(client, 'poolNodes', what, (names) => new Set([hub.nodeName, ...names.values()]), signal);
   }
 
   #read<Name extends InputName, T>(
+    client: ApiClient,
     name: Name,
-    what: Omit<Mirrored<T>, 'changed' | 'failed'>,
-    valueFrom: (kept: Map<string, T>) => Inputs[Name],
+    what: Omit<InformerOptions<T>, 'changed' | 'failed'>,
+    valueFrom: (items: ReadonlyMap<string, T>) => Inputs[Name],
+    signal = client.signal,
   ): void {
-    const { next, trouble } = this.#options;
+    const { trouble } = this.#options;
     this.#loading.add(name);
-    mirror(next, {
-      ...what,
-      changed: (kept) => {
-        this.set(name, valueFrom(kept));
-        trouble(name);
-        this.#readMembers();
-        this.#stopWaitingFor([name]);
+    new Informer(
+      { ...client, signal },
+      {
+        ...what,
+        changed: (items): void => {
+          this.set(name, valueFrom(items));
+          trouble(name);
+          this.#readMembers(client);
+          this.#stopWaitingFor([name]);
+        },
+        failed: (error, listed): void => {
+          // An outage leaves the last value, which is all that can be had.
+          if (!listed || isForbidden(error)) trouble(name, error);
+          this.#stopWaitingFor([name]);
+        },
       },
-      failed: (error) => {
-        trouble(name, error);
-        this.#stopWaitingFor([name]);
-      },
-    });
+    );
   }
 }
 

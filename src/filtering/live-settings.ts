@@ -1,10 +1,10 @@
 import { isDeepStrictEqual } from 'node:util';
-import type { Handler } from '../kube/handler.ts';
+import { type ApiClient, Informer } from '../client/informer.ts';
 import type { ConfigMap } from '../kube/objects.ts';
 import { agentOf, pathOf } from '../kube/request.ts';
+import { isForbidden } from '../kube/status.ts';
+import type { Tables } from '../store/table.ts';
 import { fields } from '../wire/fields.ts';
-import type { Tables } from './chain-versions.ts';
-import { mirror } from './mirror.ts';
 import { findFilter, type Selected, unknownFilter } from './selection.ts';
 
 export const CONFIG_MAP = 'yurt-hub-cfg';
@@ -19,11 +19,9 @@ export interface LiveSettings {
 }
 
 export interface LiveSettingsOptions {
-  readonly next: Handler;
-  readonly memory: Tables;
+  readonly tables: Tables;
   readonly namespace: string;
   readonly selection: readonly Selected[];
-  readonly signal: AbortSignal;
   apply(settings: LiveSettings): void;
   /** With no error, it is well again. */
   trouble(error?: Error): void;
@@ -36,9 +34,9 @@ const MAX_AGENTS = 100;
 const dataFields = fields<ConfigMap>(['data']);
 
 /** Applies the ConfigMap as it was last seen, at once, so that no answer precedes it; then each edit. */
-export function followLiveSettings(options: LiveSettingsOptions): void {
-  const { next, memory, namespace, selection, signal, apply, trouble } = options;
-  const saved = memory.table<Data>('live-settings');
+export function followLiveSettings(client: ApiClient, options: LiveSettingsOptions): void {
+  const { tables, namespace, selection, apply, trouble } = options;
+  const saved = tables.table<Data>('live-settings');
   let applied: Data | undefined;
   let heard = false;
   function use(data: Data): void {
@@ -51,10 +49,9 @@ export function followLiveSettings(options: LiveSettingsOptions): void {
   use(lastSeen());
   saved.onRestore?.(() => heard || use(lastSeen()));
   const path = pathOf({ group: '', version: 'v1', resource: 'configmaps', namespace });
-  mirror<Data>(next, {
+  new Informer<Data>(client, {
     url: `${path}?${new URLSearchParams({ fieldSelector: `metadata.name=${CONFIG_MAP}` })}`,
-    signal,
-    project: (configMap) => ({ ...dataFields.read(configMap).data }),
+    read: (configMap): Data => ({ ...dataFields.read(configMap).data }),
     changed(kept): void {
       trouble();
       const [data = {}] = kept.values();
@@ -62,7 +59,7 @@ export function followLiveSettings(options: LiveSettingsOptions): void {
       if (!isDeepStrictEqual(data, saved.get(namespace))) saved.set(namespace, data);
       use(data);
     },
-    failed: trouble,
+    failed: (error, listed): unknown => (!listed || isForbidden(error)) && trouble(error),
   });
 }
 

@@ -1,9 +1,10 @@
 import { readFile } from 'node:fs/promises';
 import { register } from 'node:module';
 import { pathToFileURL } from 'node:url';
-import { SettingError } from '../kube/setting-error.ts';
+import { SettingError } from '../base/setting-error.ts';
 import type { Filter } from './api.ts';
 import {
+  type Addition,
   type Check,
   findMistake,
   isResource,
@@ -14,7 +15,6 @@ import {
 } from './declaration.ts';
 import { importModule } from './import-module.ts';
 import { NO_INPUTS } from './inputs.ts';
-import type { Addition } from './selection.ts';
 
 const isFunction: Check = [(value): boolean => typeof value === 'function', 'a function'];
 

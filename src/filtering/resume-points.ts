@@ -1,7 +1,7 @@
 import type { ApiRequest } from '../kube/handler.ts';
-import { compareVersions } from '../kube/resource-version.ts';
-import type { Tables } from './chain-versions.ts';
-import { fingerprintOf } from './fingerprint.ts';
+import { compareVersions } from '../kube/query.ts';
+import { dropOldest, type Tables } from '../store/table.ts';
+import { fingerprintOf } from './chain.ts';
 
 /** The client may have been at either of two places, so it has to list again. */
 export const AMBIGUOUS = 'ambiguous';
@@ -23,8 +23,8 @@ export class ResumePoints {
   /** The watches that they are about. While one is open, a request like it comes from another client. */
   readonly #watches = new Map<string, AbortSignal>();
 
-  constructor(memory: Tables) {
-    this.#points = memory.table('resume-points');
+  constructor(tables: Tables) {
+    this.#points = tables.table('resume-points');
   }
 
   /** The watch began after `start`, had brought its client to `position`, and now sends these older versions. */
@@ -40,7 +40,7 @@ export class ResumePoints {
     }
     this.#points.set(key, [...points].slice(-MAX_POINTS));
     this.#follow(key, watch);
-    if (this.#points.size > MAX_WATCHES) this.#points.delete(this.#points.keys().next().value as string);
+    dropOldest(this.#points, MAX_WATCHES);
   }
 
   /** Where a watch must resume in place of the version that it names. Any other list or watch shows that the client has moved on. */

@@ -1,24 +1,19 @@
 import { applyPatch, type Operation } from 'rfc6902';
+import { SettingError } from '../base/setting-error.ts';
 import { matchesFields, matchesLabels, parseFieldSelector, parseLabelSelector } from '../kube/selectors.ts';
-import { SettingError } from '../kube/setting-error.ts';
 import { isPlain } from '../wire/plain.ts';
 import { defineFilter, hidden, unchanged } from './api.ts';
 import {
+  type Addition,
   type Check,
   findMistake,
   isResource,
   isText,
   optional,
   RESOURCE_SPELLING,
+  type Rule,
   SHARED_CHECKS,
 } from './declaration.ts';
-import type { Addition } from './selection.ts';
-
-/** An entry of `filter-rules` as it was written, and `file:line` of its parts. */
-export interface Rule {
-  readonly given: unknown;
-  place(...path: (string | number)[]): string;
-}
 
 interface Declared {
   readonly name: string;

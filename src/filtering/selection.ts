@@ -1,7 +1,7 @@
+import { SettingError } from '../base/setting-error.ts';
 import { agentOf } from '../kube/request.ts';
-import { SettingError } from '../kube/setting-error.ts';
 import type { Filter, Setup } from './api.ts';
-import type { Rule } from './rules.ts';
+import type { Addition, Rule } from './declaration.ts';
 
 export interface SelectionSettings {
   readonly enableResourceFilter: boolean;
@@ -22,13 +22,6 @@ export interface Selected {
   readonly agents: readonly string[];
   /** For a user's filter: its module's or rule's text, by which a restarted hub sees that it was edited. */
   readonly source?: string;
-}
-
-/** A user's filter. `origin` starts any error about it. */
-export interface Addition {
-  readonly filter: Filter;
-  readonly origin: string;
-  readonly source: string;
 }
 
 /** Every known filter, in the order in which they run. Throws a `SettingError` for a set that cannot work. */
@@ -74,6 +67,10 @@ export async function selectFilters(builtIn: readonly Filter[], settings: Select
     const source = additions.find((addition) => addition.filter === filter)?.source;
     return { filter, enabled, agents: [...new Set(agents.map(agentOf))], source };
   });
+}
+
+export function isEnabled(selection: readonly Selected[], name: string): boolean {
+  return selection.some(({ enabled, filter }) => enabled && filter.name === name);
 }
 
 /** The enabled filters that rewrite this resource for this agent. */

@@ -1,6 +1,7 @@
-import { type Log, type Metric, Tally } from '../base/telemetry.ts';
+import type { Clock } from '../base/clock.ts';
+import { counter, gauge, type Log, type Metric, Tally } from '../base/telemetry.ts';
 import { keyOf } from '../kube/objects.ts';
-import { StatusError } from '../kube/status.ts';
+import { isForbidden } from '../kube/status.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import type { Filter } from './api.ts';
 import type { Result } from './chain.ts';
@@ -38,12 +39,14 @@ const LOG_FAILURES_EVERY_MS = 60_000;
 /** What the operator learns about the filters: log lines, metrics and the status report. */
 export class FilterStats {
   readonly #log: Log;
+  readonly #clock: Clock;
   readonly #objects = new Tally('filter', 'result');
   readonly #loggedAt = new Map<Filter, number>();
   readonly #troubles = new Map<string, Pick<FilteringProblem, 'reason' | 'message'>>();
   #mistakes: readonly string[] = [];
 
-  constructor(log: Log) {
+  constructor(log: Log, clock: Clock) {
+    this.#clock = clock;
     this.#log = log;
   }
 
@@ -51,8 +54,8 @@ export class FilterStats {
     if (result === 'unchanged') return;
     this.#objects.series(filter.name, result).value++;
     if (result !== 'failed') return;
-    if (performance.now() - (this.#loggedAt.get(filter) ?? -Infinity) < LOG_FAILURES_EVERY_MS) return;
-    this.#loggedAt.set(filter, performance.now());
+    if (this.#clock.now() - (this.#loggedAt.get(filter) ?? -Infinity) < LOG_FAILURES_EVERY_MS) return;
+    this.#loggedAt.set(filter, this.#clock.now());
     // A message can quote what the filter was reading.
     const why = object.type.kind === 'Secret' ? 'withheld for a Secret' : String(error).slice(0, 300);
     const fields = { filter: filter.name, object: keyOf(object.meta), error: why };
@@ -70,7 +73,7 @@ export class FilterStats {
       if (this.#troubles.delete(input)) this.#log.info({ input }, 'a filter input is no longer missing');
       return;
     }
-    const reason = error instanceof StatusError && error.status.code === 403 ? 'forbidden' : 'missing';
+    const reason = isForbidden(error) ? 'forbidden' : 'missing';
     if (before?.reason === reason || before?.reason === 'forbidden') return;
     this.#troubles.set(input, { reason, message: error.message });
     const fix = reason === 'forbidden' ? '; config/rbac.yaml grants it' : '';
@@ -102,18 +105,16 @@ export class FilterStats {
 
   metrics(): Metric[] {
     return [
-      {
-        name: 'outpost_filter_objects_total',
-        help: 'Objects that a filter changed, hid or failed on.',
-        type: 'counter',
-        samples: this.#objects.samples(),
-      },
-      {
-        name: 'outpost_filter_input_missing',
-        help: 'Inputs that filters are running without.',
-        type: 'gauge',
-        samples: [...this.#troubles].map(([input, { reason }]) => ({ labels: { input, reason }, value: 1 })),
-      },
+      counter(
+        'outpost_filter_objects_total',
+        'Objects that a filter changed, hid or failed on.',
+        this.#objects.samples(),
+      ),
+      gauge(
+        'outpost_filter_input_missing',
+        'Inputs that filters are running without.',
+        [...this.#troubles].map(([input, { reason }]) => ({ labels: { input, reason }, value: 1 })),
+      ),
     ];
   }
 }

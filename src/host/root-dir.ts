@@ -2,8 +2,8 @@ import { createHash } from 'node:crypto';
 import { once } from 'node:events';
 import { chmodSync, existsSync, mkdirSync, readdirSync, realpathSync } from 'node:fs';
 import { createServer } from 'node:net';
+import { SettingError } from '../base/setting-error.ts';
 import type { Log } from '../base/telemetry.ts';
-import { SettingError } from '../kube/setting-error.ts';
 
 /** Faults of the disk, which the hub works through. Any other is a fault of the setting. */
 const DISK_FAULTS = ['EROFS', 'ENOSPC', 'EDQUOT', 'EIO'];

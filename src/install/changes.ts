@@ -3,6 +3,7 @@ import { rm } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { syncDirectory, writeAtomically } from '../base/atomic-file.ts';
+import type { Clock } from '../base/clock.ts';
 import { UNIT_DIR } from './layout.ts';
 import { output } from './systemd.ts';
 
@@ -12,6 +13,7 @@ export interface ChangeOptions {
   readonly timeout: number;
   /** Stops the work before its next change. */
   readonly signal: AbortSignal;
+  readonly clock: Clock;
   print(line: string): void;
 }
 
@@ -20,11 +22,13 @@ const POLL_MS = 250;
 /** Every change to the node goes through here, so a dry run shows them all and a failure can take them back. */
 export class Changes {
   readonly dryRun: boolean;
+  readonly clock: Clock;
   readonly #options: ChangeOptions;
   #undo: (() => Promise<unknown>)[] = [];
 
   constructor(options: ChangeOptions) {
     this.dryRun = options.dryRun;
+    this.clock = options.clock;
     this.#options = options;
   }
 
@@ -80,9 +84,9 @@ export class Changes {
   waitUntil(what: string, holds: () => boolean | Promise<boolean>): Promise<void> {
     const { timeout, signal } = this.#options;
     return this.make(`wait until ${what}`, async () => {
-      const deadline = performance.now() + timeout;
+      const deadline = this.clock.now() + timeout;
       while (!(await holds())) {
-        if (performance.now() > deadline) throw new Error(`gave up after ${timeout / 1000} s waiting until ${what}`);
+        if (this.clock.now() > deadline) throw new Error(`gave up after ${timeout / 1000} s waiting until ${what}`);
         await sleep(POLL_MS, undefined, { signal });
       }
     });

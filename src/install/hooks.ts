@@ -3,6 +3,7 @@ import { get as getPlain, type IncomingMessage } from 'node:http';
 import { get as getSecure } from 'node:https';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Container, HTTPGetAction, Pod } from 'kubernetes-types/core/v1.d.ts';
+import type { Clock } from '../base/clock.ts';
 import type { RunningContainer, Runtime } from './runtime.ts';
 
 const DEFAULT_GRACE_SECONDS = 30;
@@ -20,11 +21,11 @@ export async function stopPod(
   pod: Pod,
   running: readonly RunningContainer[],
   runtime: Stopper,
-  say: (line: string) => void,
+  { say, clock }: { say(line: string): void; clock: Clock },
 ): Promise<void> {
   const { containers = [], initContainers = [], terminationGracePeriodSeconds: grace } = pod.spec ?? {};
-  const deadline = performance.now() + (grace ?? DEFAULT_GRACE_SECONDS) * 1000;
-  const secondsLeft = (): number => Math.ceil((deadline - performance.now()) / 1000);
+  const deadline = clock.now() + (grace ?? DEFAULT_GRACE_SECONDS) * 1000;
+  const secondsLeft = (): number => Math.ceil((deadline - clock.now()) / 1000);
 
   async function stop({ id, name, pod: podName }: RunningContainer, before?: Promise<unknown>): Promise<void> {
     const spec = [...containers, ...initContainers].find((container) => container.name === name);

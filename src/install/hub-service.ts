@@ -1,8 +1,8 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { type Changes, putFile, readIfPresent } from './changes.ts';
-import type { InstallOptions } from './install.ts';
 import { cacheFiles, type Installation, isTaken, removeInterface } from './installation.ts';
+import type { Kubelet } from './kubelet.ts';
 import {
   DOWNGRADE_DROP_IN,
   ENVIRONMENT_FILE,
@@ -15,6 +15,7 @@ import {
   REJOIN_UNIT_FILE,
   SETTINGS_FILE,
 } from './layout.ts';
+import type { Pods } from './pods.ts';
 import { PACKAGE_DIR, releaseName } from './program.ts';
 import { placeRelease } from './release.ts';
 import { summaryOf } from './settings-file.ts';
@@ -23,18 +24,18 @@ import { downgradeDropIn, environmentFile, hubSocket, hubUnit } from './units.ts
 
 /** Leaves the hub enabled and ready, as the settings describe it. Returns false where it already was. */
 export async function startHub(options: InstallOptions, upgrade: boolean): Promise<boolean> {
-  const { site, changes } = options;
-  if (!(await isActive(HUB_UNIT)) && !(await isActive(HUB_SOCKET))) await requireFreePorts(site);
-  const before = await site.state();
-  const socket = hubSocket(template(HUB_SOCKET), site.endpoints.kubelet.port);
+  const { installation, changes } = options;
+  if (!(await isActive(HUB_UNIT)) && !(await isActive(HUB_SOCKET))) await requireFreePorts(installation);
+  const before = await installation.state();
+  const socket = hubSocket(template(HUB_SOCKET), installation.endpoints.kubelet.port);
   const rebinding = readIfPresent(HUB_SOCKET_FILE) !== socket || !(await isActive(HUB_SOCKET));
   // kubelet has seen changes that this cache has not, and an old list of pods makes it kill the newer ones.
-  const stale = upgrade ? [] : cacheFiles(site);
+  const stale = upgrade ? [] : cacheFiles(installation);
 
   const units = installedUnits();
   changes.onRollback(async () => {
     await output('systemctl', 'daemon-reload');
-    if (units.length === 0) return removeInterface(site);
+    if (units.length === 0) return removeInterface(installation);
     await restoreProvenSettings(changes);
     await output('systemctl', 'restart', HUB_UNIT);
   });
@@ -43,12 +44,12 @@ export async function startHub(options: InstallOptions, upgrade: boolean): Promi
   if (units.length > 0 && (rebinding || stale.length > 0)) await changes.systemctl('stop', ...units);
   for (const file of stale) await changes.remove(file);
   const written = await writeFiles(options, socket);
-  const sealed = await sealKey(site, changes);
+  const sealed = await sealKey(installation, changes);
 
   const added = [HUB_SOCKET, HUB_UNIT].filter((unit) => !units.includes(unit));
   if (added.length > 0) changes.onRollback(() => output('systemctl', 'disable', ...added));
   if (rebinding) changes.onRollback(() => output('systemctl', 'stop', HUB_SOCKET, HUB_UNIT));
-  const changed = placed || written || sealed || rebinding || !upgrade || !before || !(await site.isUpToDate());
+  const changed = placed || written || sealed || rebinding || !upgrade || !before || !(await installation.isUpToDate());
   if (changed) await changes.systemctl('daemon-reload');
   for (const unit of [HUB_SOCKET, HUB_UNIT]) {
     if ((await unitProperty(unit, 'UnitFileState')) !== 'enabled') await changes.systemctl('enable', unit);
@@ -58,12 +59,12 @@ export async function startHub(options: InstallOptions, upgrade: boolean): Promi
   await changes.systemctl('restart', HUB_UNIT);
   const started = await mainPid(HUB_UNIT);
   await changes.waitUntil('the hub is ready', async () => {
-    if (started !== 0 && (await mainPid(HUB_UNIT)) === started) return (await site.state()) !== undefined;
+    if (started !== 0 && (await mainPid(HUB_UNIT)) === started) return (await installation.state()) !== undefined;
     changes.say(await lastLogLines(HUB_UNIT));
     throw new Error('the hub exited as it started');
   });
   // The hub runs on without its cache, so nothing else would tell before the next outage.
-  const problem = (await site.state())?.cacheProblem;
+  const problem = (await installation.state())?.cacheProblem;
   if (problem && !before?.cacheProblem) throw new Error(`the hub cannot save its cache: ${problem}`);
   return true;
 }
@@ -74,14 +75,22 @@ export function installedUnits(): string[] {
 }
 
 /** Gives the port and a plain key to a release that has neither the socket unit nor the TPM. */
-export async function prepareDowngrade(site: Installation): Promise<void> {
+export async function prepareDowngrade(installation: Installation): Promise<void> {
   await output('systemctl', 'stop', HUB_SOCKET);
-  site.key.unseal();
+  installation.key.unseal();
 }
 
-async function writeFiles({ site, kubelet, changes, settings }: InstallOptions, socket: string): Promise<boolean> {
+async function writeFiles(
+  { installation, kubelet, changes, settings }: InstallOptions,
+  socket: string,
+): Promise<boolean> {
   const names = Object.keys(kubelet.environment).sort().join(', ');
-  const unit = hubUnit(template(HUB_UNIT), site.rootDir, kubelet.unit, await site.usesCredentialPlugin());
+  const unit = hubUnit(
+    template(HUB_UNIT),
+    installation.rootDir,
+    kubelet.unit,
+    await installation.usesCredentialPlugin(),
+  );
   // The socket before the service that requires it, for the sake of a power cut.
   return [
     await changes.setFile(SETTINGS_FILE, settings, summaryOf(settings)),
@@ -114,8 +123,8 @@ function template(unit: string): string {
   return readFileSync(join(PACKAGE_DIR, 'config', unit), 'utf8');
 }
 
-async function requireFreePorts(site: Installation): Promise<void> {
-  for (const { host, port } of Object.values(site.endpoints)) {
+async function requireFreePorts(installation: Installation): Promise<void> {
+  for (const { host, port } of Object.values(installation.endpoints)) {
     if (!(await isTaken({ host, port }))) continue;
     throw new Error(`something already listens on ${host} port ${port}. If it is Yurthub, stop it first`);
   }
@@ -128,4 +137,15 @@ async function restoreProvenSettings(changes: Changes): Promise<void> {
   await putFile(`${SETTINGS_FILE}.rejected`, edited);
   await putFile(SETTINGS_FILE, proven);
   changes.say(`The settings are those of the last install again. Yours are in ${SETTINGS_FILE}.rejected.`);
+}
+
+export interface InstallOptions {
+  readonly installation: Installation;
+  readonly kubelet: Kubelet;
+  readonly changes: Changes;
+  /** The text of the settings file. */
+  readonly settings: string;
+  readonly restartPods: boolean;
+  /** As the filters of the last install show them to kubelet. */
+  podsAsInstalled(): Promise<Pods>;
 }

@@ -1,67 +1,56 @@
 import { VERSION } from '../base/version.ts';
 import { readKubeconfig } from '../host/credentials/kubeconfig.ts';
-import { continues, membershipOf } from '../host/credentials/membership.ts';
+import { continues, membershipOf } from '../host/membership.ts';
 import { type Changes, readIfPresent } from './changes.ts';
-import { startHub } from './hub-service.ts';
+import { type InstallOptions, startHub } from './hub-service.ts';
 import { type Installation, namesEndpoint } from './installation.ts';
-import { type Kubelet, runningKubelet } from './kubelet.ts';
+import { runningKubelet } from './kubelet.ts';
 import { dropInOf, HUB_KUBECONFIG, KUBELET_FLAGS_FILE, PROVEN_SETTINGS_FILE, SETTINGS_FILE } from './layout.ts';
-import { describeContainers, type Pods, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
+import { describeContainers, replacedByKubelet, restartPods, withOldAddress } from './pods.ts';
 import { removeOldReleases } from './release.ts';
 import { Runtime } from './runtime.ts';
 import { summaryOf } from './settings-file.ts';
 import { mainPid, output } from './systemd.ts';
 import { hubKubeconfig, kubeletDropIn, kubeletFlagsFile } from './units.ts';
 
-export interface InstallOptions {
-  readonly site: Installation;
-  readonly kubelet: Kubelet;
-  readonly changes: Changes;
-  /** The text of the settings file. */
-  readonly settings: string;
-  readonly restartPods: boolean;
-  /** As the filters of the last install show them to kubelet. */
-  podsAsInstalled(): Promise<Pods>;
-}
-
 /**
  * Installs or upgrades. What to do follows from the node's present state alone, and kubelet is touched only once the
  * hub is ready and enabled, so the node works wherever a power cut stops this, and running it again finishes the job.
  */
 export async function install(options: InstallOptions): Promise<void> {
-  const { site, kubelet, changes } = options;
+  const { installation, kubelet, changes } = options;
   const upgrade = kubelet.kubeconfig === HUB_KUBECONFIG;
   if ((await mainPid(kubelet.unit)) !== kubelet.pid) {
     throw new Error(`kubelet is not the main process of ${kubelet.unit}, so a drop-in cannot change its flags`);
   }
   const dropIn = kubeletDropIn(await output('systemctl', 'cat', kubelet.unit));
   if (!upgrade) await requireSameCluster(options);
-  const online = await site
+  const online = await installation
     .direct()
     .then((view) => view.node())
     .then(
       () => true,
       async (error: Error) => {
         // An upgrade needs no link. But where the running hub has one, the new settings are at fault.
-        if (upgrade && !(await site.state())?.online) return false;
+        if (upgrade && !(await installation.state())?.online) return false;
         throw new Error(`the hub could not read its Node with these settings: ${error.message}`);
       },
     );
 
   await changes.allOrNothing(async () => {
-    const kubeconfig = hubKubeconfig(site.endpoints.kubelet.port);
-    const moving = upgrade && !namesEndpoint(HUB_KUBECONFIG, site.endpoints.kubelet);
+    const kubeconfig = hubKubeconfig(installation.endpoints.kubelet.port);
+    const moving = upgrade && !namesEndpoint(HUB_KUBECONFIG, installation.endpoints.kubelet);
     if (moving) await stopKubelet(options, kubeconfig);
     const restarted = [await startHub(options, upgrade), await pointKubelet(options, dropIn, moving)].includes(true);
     // An install that was killed while it waited here has proven nothing.
     const proven = !restarted && readIfPresent(PROVEN_SETTINGS_FILE) === options.settings;
     if (proven) changes.say('Nothing has changed, so nothing is restarted.');
-    else if (online) await awaitLeaseRenewal(site, changes);
+    else if (online) await awaitLeaseRenewal(installation, changes);
   });
   await changes.setFile(PROVEN_SETTINGS_FILE, options.settings, '');
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
   try {
-    if (!online && !changes.dryRun) await nameWaitingFilters(site, changes);
+    if (!online && !changes.dryRun) await nameWaitingFilters(installation, changes);
     if (online) await movePods(options, upgrade);
     else if (options.restartPods) throw new Error('pods are not restarted while the API server is out of reach');
   } finally {
@@ -71,12 +60,12 @@ export async function install(options: InstallOptions): Promise<void> {
 }
 
 /** The hub's settings may have credentials of their own, which outlive a join to another cluster. */
-async function requireSameCluster({ site, kubelet: { ownKubeconfig } }: InstallOptions): Promise<void> {
+async function requireSameCluster({ installation, kubelet: { ownKubeconfig } }: InstallOptions): Promise<void> {
   if (!ownKubeconfig) return;
   const own = await readKubeconfig(ownKubeconfig).catch((error: NodeJS.ErrnoException) => {
     if (error.code === 'ENOENT') throw new Error(`kubelet has yet to join a cluster: ${error.message}`);
   });
-  if (!own || continues(membershipOf('', own.cluster.ca), membershipOf('', await site.clusterCa()))) return;
+  if (!own || continues(membershipOf('', own.cluster.ca), membershipOf('', await installation.clusterCa()))) return;
   throw new Error(`the settings are for another cluster than kubelet's: they share no CA with ${ownKubeconfig}`);
 }
 
@@ -91,7 +80,7 @@ async function stopKubelet({ kubelet, changes, settings }: InstallOptions, kubec
 
 /** Returns whether it restarted kubelet. */
 async function pointKubelet(
-  { site, kubelet, changes }: InstallOptions,
+  { installation, kubelet, changes }: InstallOptions,
   dropIn: string,
   stopped: boolean,
 ): Promise<boolean> {
@@ -100,7 +89,7 @@ async function pointKubelet(
     await output('systemctl', 'daemon-reload');
     if (restart) await output('systemctl', stopped ? 'stop' : 'restart', kubelet.unit);
   });
-  if (!stopped) await changes.setFile(HUB_KUBECONFIG, hubKubeconfig(site.endpoints.kubelet.port));
+  if (!stopped) await changes.setFile(HUB_KUBECONFIG, hubKubeconfig(installation.endpoints.kubelet.port));
   await changes.setFile(KUBELET_FLAGS_FILE, kubeletFlagsFile(kubelet));
   if (await changes.setFile(dropInOf(kubelet.unit), dropIn)) await changes.systemctl('daemon-reload');
   if (!restart) return false;
@@ -109,27 +98,27 @@ async function pointKubelet(
   return true;
 }
 
-async function awaitLeaseRenewal(site: Installation, changes: Changes): Promise<void> {
-  const renewals = async (): Promise<number> => (await site.state())?.leaseRenewals ?? 0;
+async function awaitLeaseRenewal(installation: Installation, changes: Changes): Promise<void> {
+  const renewals = async (): Promise<number> => (await installation.state())?.leaseRenewals ?? 0;
   const before = await renewals();
   await changes.waitUntil("kubelet's lease renewal passes through the hub", async () => (await renewals()) > before);
 }
 
-async function nameWaitingFilters(site: Installation, changes: Changes): Promise<void> {
+async function nameWaitingFilters(installation: Installation, changes: Changes): Promise<void> {
   // A hub takes the link for up until its first probe fails.
   await changes.waitUntil('the hub has tried the link', async () => {
-    const state = await site.state();
+    const state = await installation.state();
     return !state?.online || state.leaseRenewals > 0;
   });
-  for (const message of (await site.state())?.waitingFilters ?? []) changes.say(`The filter ${message}.`);
+  for (const message of (await installation.state())?.waitingFilters ?? []) changes.say(`The filter ${message}.`);
 }
 
 async function movePods(options: InstallOptions, upgrade: boolean): Promise<void> {
-  const { site, kubelet, changes, restartPods: restart } = options;
+  const { installation, kubelet, changes, restartPods: restart } = options;
   const runtime = new Runtime(kubelet.runtimeEndpoint);
-  const [running, view] = await Promise.all([runtime.running(), site.filtered()]);
+  const [running, view] = await Promise.all([runtime.running(), installation.filtered()]);
   if (changes.dryRun) {
-    const before = await (upgrade ? options.podsAsInstalled() : (await site.direct()).pods());
+    const before = await (upgrade ? options.podsAsInstalled() : (await installation.direct()).pods());
     const replaced = await replacedByKubelet(running, before, view);
     changes.say(`kubelet itself would restart ${replaced.length > 0 ? 'these containers:' : 'no container.'}`);
     for (const line of describeContainers(replaced)) changes.say(line);

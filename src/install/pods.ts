@@ -114,7 +114,7 @@ export async function restartPods(
     await changes.make(`restart ${pod}`, async () => {
       // Its address may have changed while the pods before it restarted.
       const current = (await view.pods()).get(uid) ?? { spec };
-      await stopPod(current, old, runtime, (line) => changes.say(line));
+      await stopPod(current, old, runtime, { say: (line) => changes.say(line), clock: changes.clock });
     });
     await changes.waitUntil(`${pod} runs again`, async () => {
       const fresh = (await runtime.running(uid)).filter(({ sandbox }) => sandbox !== old[0]?.sandbox);

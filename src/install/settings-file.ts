@@ -1,5 +1,5 @@
 import { dump, load } from 'js-yaml';
-import { SettingError } from '../kube/setting-error.ts';
+import { SettingError } from '../base/setting-error.ts';
 
 /** The text of a settings file with these keys set. Every other line, and so every comment, stays as it is. */
 export function withSettings(text: string, values: Readonly<Record<string, unknown>>): string {

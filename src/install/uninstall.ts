@@ -1,7 +1,6 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
-import { VERDICT_ANNOTATION } from '../doctor/annotation.ts';
 import type { Changes } from './changes.ts';
 import { installedUnits } from './hub-service.ts';
 import { cacheFiles, type Installation, namesEndpoint, removeInterface } from './installation.ts';
@@ -20,13 +19,14 @@ import {
   REJOIN_UNIT_FILE,
   SETTINGS_FILE,
   UNIT_DIR,
+  VERDICT_ANNOTATION,
 } from './layout.ts';
 import { describeContainers, type KubeletView, restartPods } from './pods.ts';
 import { type RunningContainer, Runtime } from './runtime.ts';
 import { isActive, output } from './systemd.ts';
 
 export interface UninstallOptions {
-  readonly site: Installation;
+  readonly installation: Installation;
   readonly changes: Changes;
   readonly restartPods: boolean;
   readonly force: boolean;
@@ -36,21 +36,26 @@ const CNI_DIR = '/etc/cni/net.d';
 
 /** Takes kubelet off the hub, then the pods, and only then the hub off the node. It can be run again at any point. */
 export async function uninstall(options: UninstallOptions): Promise<void> {
-  const { site, changes } = options;
+  const { installation, changes } = options;
   if (![HUB_UNIT_FILE, HUB_KUBECONFIG, PROGRAM_DIR].some(existsSync)) {
     return changes.say('kube-outpost is not installed on this node.');
   }
   if (options.force && !options.restartPods) await releaseKubelet(changes);
   else await releaseEverything(options);
-  await removeHub(site, changes);
+  await removeHub(installation, changes);
 }
 
-async function releaseEverything({ site, changes, restartPods: restart, force }: UninstallOptions): Promise<void> {
-  const { kubelet, view } = await reach(site);
+async function releaseEverything({
+  installation,
+  changes,
+  restartPods: restart,
+  force,
+}: UninstallOptions): Promise<void> {
+  const { kubelet, view } = await reach(installation);
   const runtime = new Runtime(kubelet.runtimeEndpoint);
-  const users = async (): Promise<RunningContainer[]> => usersOf(site.endpoints.pods, await runtime.running());
+  const users = async (): Promise<RunningContainer[]> => usersOf(installation.endpoints.pods, await runtime.running());
   const refuseIfInUse = async (advice: string): Promise<void> => {
-    const files = filesNaming(site.endpoints.pods, CNI_DIR).map((file) => `  ${file}`);
+    const files = filesNaming(installation.endpoints.pods, CNI_DIR).map((file) => `  ${file}`);
     const lines = [...describeContainers(await users()), ...files];
     if (lines.length === 0) return;
     changes.say(['These name the hub, and would lose the API without it:', ...lines].join('\n'));
@@ -63,13 +68,13 @@ async function releaseEverything({ site, changes, restartPods: restart, force }:
 }
 
 /** Without the hub, an offline kubelet starts no container, so a node that is offline is better left as it is. */
-async function reach(site: Installation): Promise<{ kubelet: Kubelet; view: KubeletView }> {
+async function reach(installation: Installation): Promise<{ kubelet: Kubelet; view: KubeletView }> {
   try {
     const kubelet = findKubelet();
-    if (kubelet.ownKubeconfig && namesEndpoint(kubelet.ownKubeconfig, site.endpoints.kubelet)) {
+    if (kubelet.ownKubeconfig && namesEndpoint(kubelet.ownKubeconfig, installation.endpoints.kubelet)) {
       throw new Error(`kubelet's own kubeconfig, ${kubelet.ownKubeconfig}, names the hub's port too`);
     }
-    const view = await site.direct();
+    const view = await installation.direct();
     await view.node();
     return { kubelet, view };
   } catch (error) {
@@ -104,24 +109,27 @@ async function releaseKubelet(changes: Changes, view?: KubeletView): Promise<voi
   });
 }
 
-async function removeHub(site: Installation, changes: Changes): Promise<void> {
+async function removeHub(installation: Installation, changes: Changes): Promise<void> {
   const units = installedUnits();
   if (units.length > 0) await changes.systemctl('disable', '--now', ...units);
-  if (site.interfaceName) await changes.make(`remove the interface ${site.interfaceName}`, () => removeInterface(site));
-  await removeVerdict(site, changes);
-  const state = [...cacheFiles(site), join(site.rootDir, 'doctor.sock')];
+  if (installation.interfaceName)
+    await changes.make(`remove the interface ${installation.interfaceName}`, () => removeInterface(installation));
+  await removeVerdict(installation, changes);
+  const state = [...cacheFiles(installation), join(installation.rootDir, 'doctor.sock')];
   const unitFiles = [HUB_UNIT_FILE, DOWNGRADE_DROP_IN, HUB_SOCKET_FILE, REJOIN_UNIT_FILE];
   const settings = [HUB_KUBECONFIG, KUBELET_FLAGS_FILE, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE];
   for (const path of [...state, ...unitFiles, ...settings]) await changes.remove(path);
   await changes.systemctl('daemon-reload');
   await changes.remove(PROGRAM_DIR);
-  changes.say(`${SETTINGS_FILE} and the keys in ${site.rootDir} stay, for a later install. You may delete them.`);
+  changes.say(
+    `${SETTINGS_FILE} and the keys in ${installation.rootDir} stay, for a later install. You may delete them.`,
+  );
 }
 
 /** Nothing would keep it true. With --force the server may be out of reach, which must not stop the rest. */
-async function removeVerdict(site: Installation, changes: Changes): Promise<void> {
+async function removeVerdict(installation: Installation, changes: Changes): Promise<void> {
   try {
-    const view = await site.direct();
+    const view = await installation.direct();
     if ((await view.node()).metadata?.annotations?.[VERDICT_ANNOTATION] === undefined) return;
     await changes.make(`remove the Node's annotation ${VERDICT_ANNOTATION}`, () => view.unannotate(VERDICT_ANNOTATION));
   } catch (error) {

@@ -1,4 +1,4 @@
-import { SettingError } from '../kube/setting-error.ts';
+import { SettingError } from '../base/setting-error.ts';
 import type { Kubelet } from './kubelet.ts';
 import {
   CURRENT_RELEASE,

@@ -1,8 +1,9 @@
 import { NODE } from '../auth/principal.ts';
 import type { Caller } from '../kube/handler.ts';
 import type { Store, Table } from '../store/store.ts';
-import type { QueuedWrite } from './queued-write.ts';
+import type { QueuedWrite } from './kind.ts';
 
+/** Its fields are part of the store's format. */
 export interface QueueEntry {
   sequence: number;
   readonly owner: string;
@@ -16,7 +17,7 @@ const NODE_BYTES = 2 << 20;
 const ALL_PODS_BYTES = 2 << 20;
 const AUTHOR_BYTES = 256 << 10;
 
-/** The Events that wait for delivery, oldest first. */
+/** The writes that wait for delivery, oldest first. */
 export class WriteQueue {
   readonly #store: Store;
   readonly #stored: Table<QueueEntry>;
@@ -72,21 +73,21 @@ export class WriteQueue {
     return true;
   }
 
-  /** Whether a write of this Event waits here. */
-  holdsEvent(owner: string, event: string): boolean {
-    return this.#writesOf(owner, event).length > 0;
+  /** Whether a write of this object waits here. */
+  holdsWriteOf(owner: string, path: string): boolean {
+    return this.#writesOf(owner, path).length > 0;
   }
 
-  hasRoomFor(owner: string, letter: QueuedWrite, original: QueuedWrite | undefined): boolean {
-    return this.#plan(owner, letter, original) !== undefined;
+  hasRoomFor(owner: string, write: QueuedWrite, original: QueuedWrite | undefined): boolean {
+    return this.#plan(owner, write, original) !== undefined;
   }
 
   /**
-   * Resolves once the letter is on disk, and rejects if it cannot be put there. Resolves to false at the bound:
+   * Resolves once the write is on disk, and rejects if it cannot be put there. Resolves to false at the bound:
    * it is the newest that is turned away, since the older ones have been promised.
    */
-  async add(owner: string, caller: Caller, letter: QueuedWrite, original: QueuedWrite | undefined): Promise<boolean> {
-    const plan = this.#plan(owner, letter, original);
+  async add(owner: string, caller: Caller, write: QueuedWrite, original: QueuedWrite | undefined): Promise<boolean> {
+    const plan = this.#plan(owner, write, original);
     if (!plan) return false;
     const { entry, superseded } = plan;
     this.#sequence = entry.sequence;
@@ -128,23 +129,23 @@ export class WriteQueue {
     }
   }
 
-  #writesOf(owner: string, event: string): QueueEntry[] {
-    return [...this.entries()].filter((entry) => entry.owner === owner && entry.letter.event === event);
+  #writesOf(owner: string, path: string): QueueEntry[] {
+    return [...this.entries()].filter((entry) => entry.owner === owner && entry.letter.event === path);
   }
 
-  /** The entry for a letter, and those that it makes needless. Undefined where there is no room for it. */
+  /** The entry for a write, and those that it makes needless. Undefined where there is no room for it. */
   #plan(
     owner: string,
-    letter: QueuedWrite,
+    write: QueuedWrite,
     original: QueuedWrite | undefined,
   ): { entry: QueueEntry; superseded: QueueEntry[] } | undefined {
-    const earlier = this.#writesOf(owner, letter.event);
-    const superseded = earlier.filter((other) => letter.sets !== undefined && other.letter.sets === letter.sets);
+    const earlier = this.#writesOf(owner, write.event);
+    const superseded = earlier.filter((other) => write.sets !== undefined && other.letter.sets === write.sets);
     const created = earlier.some((other) => other.letter.sets === undefined);
     const entry: QueueEntry = {
       sequence: this.#sequence + 1,
       owner,
-      letter,
+      letter: write,
       original: created ? undefined : (original ?? superseded[0]?.original),
     };
     const freed = superseded.reduce((sum, other) => sum + sizeOf(other), 0);
@@ -175,6 +176,6 @@ function sizeOf(entry: QueueEntry): number {
   return JSON.stringify(entry).length;
 }
 
-function keyOf({ sequence, letter }: QueueEntry): string {
-  return `${sequence} ${letter.event}`;
+function keyOf({ sequence, letter: write }: QueueEntry): string {
+  return `${sequence} ${write.event}`;
 }

@@ -1,33 +1,33 @@
+import { backOff } from '../base/back-off.ts';
 import type { Caller, Handler, Link } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { bufferResponse } from '../wire/framing.ts';
+import type { QueuedWrite } from './kind.ts';
 import type { QueueEntry, WriteQueue } from './queue.ts';
-import type { QueuedWrite } from './queued-write.ts';
 
 export const LOSSES = ['full', 'disk', 'refused', 'unauthorized'] as const;
 export type Loss = (typeof LOSSES)[number];
 
 export interface ReplayerOptions {
-  readonly outbox: WriteQueue;
+  readonly queue: WriteQueue;
   readonly link: Link;
   readonly send: Handler;
-  /** Called once for each entry, as it leaves the outbox. `status` is the server's last word on it. */
+  /** Called once for each entry, as it leaves the queue. `status` is the server's last word on it. */
   settled(entry: QueueEntry, status: number, loss: Loss | undefined): void;
 }
 
 const SEND_TIMEOUT_MS = 60_000;
 /** A delivery that takes longer, as one does that waits for a dead webhook, goes on beside the next ones. */
 const SLOW_MS = 2000;
-const FIRST_PAUSE_MS = 500;
-const LONGEST_PAUSE_MS = 30_000;
+const PAUSES = { firstMs: 1000, longestMs: 30_000 };
 /** About a quarter of an hour of the server's refusals. Time offline does not count. */
 const MAX_FAILURES = 36;
 const NO_ANSWER = 0;
 
 /** One author's Events in one namespace, which a webhook tends to fail together. */
-interface Place {
+interface Group {
   sending?: AbortController;
   /** The retries that have failed here since the server last accepted an Event. */
   failures: number;
@@ -36,14 +36,14 @@ interface Place {
 }
 
 /**
- * Empties the outbox, oldest first. An Event that the server fails holds up only the later writes of that same Event,
+ * Empties the queue, oldest first. An Event that the server fails holds up only the later writes of that same Event,
  * and an author that has to wait holds up nobody else.
  */
 export class Replayer {
   readonly #options: ReplayerOptions;
-  /** The authors, and the places, from which nothing is sent for now. */
+  /** The authors, and the groups, from which nothing is sent for now. */
   readonly #paused = new Map<string, { timer: NodeJS.Timeout; status: number }>();
-  readonly #places = new Map<string, Place>();
+  readonly #groups = new Map<string, Group>();
   /** How often the server has failed each entry, and how often it has turned its author away. */
   readonly #failures = new WeakMap<QueueEntry, number>();
   readonly #refusals = new WeakMap<QueueEntry, number>();
@@ -54,11 +54,11 @@ export class Replayer {
   constructor(options: ReplayerOptions) {
     this.#options = options;
     this.#stopListening = options.link.onChange(() => {
-      for (const [key, { sending }] of this.#places) if (!sending) this.#places.delete(key);
+      for (const [key, { sending }] of this.#groups) if (!sending) this.#groups.delete(key);
       for (const key of this.#paused.keys()) this.resume(key);
       this.wake();
     });
-    // The stages below are not yet joined.
+    // Not before its owner has been made.
     setImmediate(() => this.wake());
   }
 
@@ -71,7 +71,7 @@ export class Replayer {
     if (!this.#running) void this.#run();
   }
 
-  /** Ends the pause of an author or a place. */
+  /** Ends the pause of an author or a group. */
   resume(key: string): void {
     clearTimeout(this.#paused.get(key)?.timer);
     this.#paused.delete(key);
@@ -81,7 +81,7 @@ export class Replayer {
   close(): void {
     this.#closed = true;
     this.#stopListening();
-    for (const { sending } of this.#places.values()) sending?.abort();
+    for (const { sending } of this.#groups.values()) sending?.abort();
   }
 
   async #run(): Promise<void> {
@@ -101,16 +101,16 @@ export class Replayer {
     if (this.#closed || !this.#options.link.online) return undefined;
     const earlier = new Set<string>();
     let next: QueueEntry | undefined;
-    for (const entry of this.#options.outbox.entries()) {
+    for (const entry of this.#options.queue.entries()) {
       const event = `${entry.owner} ${entry.letter.event}`;
-      const key = placeOf(entry);
-      const place = this.#places.get(key);
-      const waits = earlier.has(event) || this.#paused.has(entry.owner) || this.#paused.has(key) || place?.sending;
+      const key = groupOf(entry);
+      const group = this.#groups.get(key);
+      const waits = earlier.has(event) || this.#paused.has(entry.owner) || this.#paused.has(key) || group?.sending;
       earlier.add(event);
       if (waits) continue;
       const failures = this.#failuresOf(entry);
       if (failures === 0) return entry;
-      if (!place?.pause && (!next || failures < this.#failuresOf(next))) next = entry;
+      if (!group?.pause && (!next || failures < this.#failuresOf(next))) next = entry;
     }
     return next;
   }
@@ -120,42 +120,42 @@ export class Replayer {
   }
 
   async #attempt(entry: QueueEntry): Promise<void> {
-    const key = placeOf(entry);
-    const place = this.#places.get(key) ?? { failures: 0 };
+    const key = groupOf(entry);
+    const group = this.#groups.get(key) ?? { failures: 0 };
     const sending = new AbortController();
     const timer = setTimeout(() => sending.abort(), SEND_TIMEOUT_MS);
-    place.sending = sending;
-    this.#places.set(key, place);
+    group.sending = sending;
+    this.#groups.set(key, group);
     const status = await this.#deliver(entry, sending.signal).catch(statusOf);
     clearTimeout(timer);
-    place.sending = undefined;
+    group.sending = undefined;
     if (this.#closed) return;
-    this.#judge(entry, place, status);
-    if (![...this.#options.outbox.entries()].some((other) => placeOf(other) === key)) this.#places.delete(key);
+    this.#judge(entry, group, status);
+    if (![...this.#options.queue.entries()].some((other) => groupOf(other) === key)) this.#groups.delete(key);
     this.wake();
   }
 
-  async #deliver({ owner, letter, original }: QueueEntry, signal: AbortSignal): Promise<number> {
-    const caller = this.#options.outbox.callerOf(owner);
-    const status = await this.#post(letter, caller, signal);
+  async #deliver({ owner, letter: write, original }: QueueEntry, signal: AbortSignal): Promise<number> {
+    const caller = this.#options.queue.callerOf(owner);
+    const status = await this.#post(write, caller, signal);
     if (status !== 404 || original === undefined) return status;
     const recreated = await this.#post(original, caller, signal);
-    return arrived(original, recreated) ? this.#post(letter, caller, signal) : recreated;
+    return arrived(original, recreated) ? this.#post(write, caller, signal) : recreated;
   }
 
-  async #post(letter: QueuedWrite, caller: Caller, signal: AbortSignal): Promise<number> {
-    const { method, url, contentType, userAgent, body } = letter;
+  async #post(write: QueuedWrite, caller: Caller, signal: AbortSignal): Promise<number> {
+    const { method, url, contentType, userAgent, body } = write;
     const headers = { accept: contentTypeOf('protobuf'), 'content-type': contentType, 'user-agent': userAgent };
     const request = ownRequest(method, url, { caller, headers, signal });
     return (await bufferResponse(await this.#options.send({ ...request, body: Buffer.from(body, 'base64') }))).status;
   }
 
-  #judge(entry: QueueEntry, place: Place, status: number): void {
+  #judge(entry: QueueEntry, group: Group, status: number): void {
     if (arrived(entry.letter, status)) {
-      place.failures = 0;
+      group.failures = 0;
       this.#settle(entry, status, undefined);
     } else if (status === 408 || status >= 500) {
-      this.#retryEntry(entry, place, status);
+      this.#retryEntry(entry, group, status);
     } else if ([NO_ANSWER, 401, 429].includes(status)) {
       // A 401 may pass too: the author's token has expired, and its next one is yet to be seen.
       this.#pause(entry, status);
@@ -164,18 +164,21 @@ export class Replayer {
     }
   }
 
-  #retryEntry(entry: QueueEntry, place: Place, status: number): void {
-    if (this.#failures.has(entry)) place.failures++;
+  #retryEntry(entry: QueueEntry, group: Group, status: number): void {
+    if (this.#failures.has(entry)) group.failures++;
     this.#failures.set(entry, this.#failuresOf(entry) + 1);
-    const failures = Math.max(this.#failuresOf(entry), place.failures);
+    const failures = Math.max(this.#failuresOf(entry), group.failures);
     if (failures >= MAX_FAILURES) {
       this.#settle(entry, status, 'refused');
       return;
     }
-    place.pause ??= setTimeout(() => {
-      place.pause = undefined;
-      this.wake();
-    }, pauseAfter(failures)).unref();
+    group.pause ??= setTimeout(
+      () => {
+        group.pause = undefined;
+        this.wake();
+      },
+      backOff(PAUSES, failures),
+    ).unref();
   }
 
   #pause(entry: QueueEntry, status: number): void {
@@ -184,11 +187,14 @@ export class Replayer {
     this.#refusals.set(entry, refusals);
     if (refusals < MAX_FAILURES) {
       // The server may limit the rate of Events by namespace.
-      const key = status === 429 ? placeOf(entry) : owner;
+      const key = status === 429 ? groupOf(entry) : owner;
       clearTimeout(this.#paused.get(key)?.timer);
-      this.#paused.set(key, { timer: setTimeout(() => this.resume(key), pauseAfter(refusals)).unref(), status });
+      this.#paused.set(key, {
+        timer: setTimeout(() => this.resume(key), backOff(PAUSES, refusals || 1)).unref(),
+        status,
+      });
     } else if (status === 401) {
-      const orphans = [...this.#options.outbox.entries()].filter((other) => other.owner === owner);
+      const orphans = [...this.#options.queue.entries()].filter((other) => other.owner === owner);
       for (const orphan of orphans) this.#settle(orphan, status, 'unauthorized');
     } else {
       this.#settle(entry, status, 'refused');
@@ -196,17 +202,13 @@ export class Replayer {
   }
 
   #settle(entry: QueueEntry, status: number, loss: Loss | undefined): void {
-    this.#options.outbox.remove(entry);
+    this.#options.queue.remove(entry);
     this.#options.settled(entry, status, loss);
   }
 }
 
-function placeOf({ owner, letter: { event } }: QueueEntry): string {
+function groupOf({ owner, letter: { event } }: QueueEntry): string {
   return `${owner} ${event.slice(0, event.lastIndexOf('/'))}`;
-}
-
-function pauseAfter(failures: number): number {
-  return Math.min(FIRST_PAUSE_MS * 2 ** Math.max(failures, 1), LONGEST_PAUSE_MS);
 }
 
 /** A delivery that could not be made is no fault of the Event's. One that broke off or timed out may be. */

@@ -1,15 +1,16 @@
 import type { TokenRequest } from 'kubernetes-types/authentication/v1.d.ts';
 import { accountPrincipal, claimsOf } from '../auth/principal.ts';
 import type { Principals } from '../auth/principals.ts';
+import type { Clock } from '../base/clock.ts';
 import { readBody } from '../kube/body.ts';
 import type { ApiRequest, ApiResponse, Handler, Headers, Stage } from '../kube/handler.ts';
 import type { Target } from '../kube/request.ts';
+import { UnreachableError } from '../kube/status.ts';
 import type { Store, Table } from '../store/store.ts';
 import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { bufferResponse, objectIn } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
-import { orElse } from './write.ts';
 
 interface Saved {
   readonly pod: string;
@@ -46,12 +47,19 @@ export class TokenReplay {
   /** The audiences that the API server itself accepts, which it names when it is asked for none. */
   readonly #audiences: Table<string[]>;
   readonly #principals: Principals;
+  readonly #clock: Clock;
   readonly #onIssue: (owner: string, authorization: string) => void;
 
-  constructor(store: Store, principals: Principals, onIssue: (owner: string, authorization: string) => void) {
+  constructor(
+    store: Store,
+    principals: Principals,
+    clock: Clock,
+    onIssue: (owner: string, authorization: string) => void,
+  ) {
     this.#saved = savedIn(store);
     this.#audiences = store.table('audiences');
     this.#principals = principals;
+    this.#clock = clock;
     this.#onIssue = onIssue;
     const recall = (): void => {
       const newestFirst = [...this.#saved.values()].sort((a, b) => b.at - a.at);
@@ -117,7 +125,9 @@ export class TokenReplay {
     // kubelet mounts a token whatever its expiry, but asks for the next only when its own clock says that this one
     // is nearly over. That clock may be behind, so the token is declared due: kubelet then asks at every sync of
     // the pod, and the first one after the link's return gets a fresh token.
-    const due = new Date(Math.min(Date.parse(expirationTimestamp), Date.now())).toISOString().replace(/\.\d+/, '');
+    const due = new Date(Math.min(Date.parse(expirationTimestamp), this.#clock.date()))
+      .toISOString()
+      .replace(/\.\d+/, '');
     const answer = { ...saved.answer, status: { token, expirationTimestamp: due } };
     if (!rehearsal) {
       this.#principals.reissued(`Bearer ${token}`);
@@ -154,4 +164,22 @@ function isNodesTokenRequest(request: ApiRequest): boolean {
   const { verb, target, caller, impersonating } = request;
   if (verb !== 'create' || target?.subresource !== 'token' || target.resource !== 'serviceaccounts') return false;
   return target.group === '' && caller.kind === 'node' && !impersonating && !request.options.dryRun;
+}
+
+/** The server's answer or, where the server is out of reach or out of order, the hub's own if it has one. */
+async function orElse(
+  attempt: Promise<ApiResponse>,
+  own: () => Promise<ApiResponse | undefined> | ApiResponse | undefined,
+): Promise<ApiResponse> {
+  let failed: ApiResponse;
+  try {
+    const response = await attempt;
+    if (response.status < 500) return response;
+    failed = await bufferResponse(response);
+  } catch (error) {
+    const answer = error instanceof UnreachableError ? await own() : undefined;
+    if (answer === undefined) throw error;
+    return answer;
+  }
+  return (await own()) ?? failed;
 }

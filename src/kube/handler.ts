@@ -1,8 +1,24 @@
 import type { Body, Meter } from './body.ts';
 import type { RequestInfo } from './request.ts';
+import type { Status } from './status.ts';
 
 /** Names are in lower case. Hop-by-hop headers, `host` and `authorization` are never among them. */
 export type Headers = Readonly<Record<string, string | string[] | undefined>>;
+
+/** The headers that are about one connection, and so end at the hub. */
+export const HOP_BY_HOP: ReadonlySet<string> = new Set([
+  'connection',
+  'expect',
+  'http2-settings',
+  'keep-alive',
+  'proxy-authenticate',
+  'proxy-authorization',
+  'proxy-connection',
+  'te',
+  'trailer',
+  'transfer-encoding',
+  'upgrade',
+]);
 
 /** Whose credentials go upstream. Only the server knows which user an `authorization` stands for. */
 export type Caller =
@@ -43,8 +59,8 @@ export type Handler = (request: ApiRequest) => Promise<ApiResponse>;
 export type Stage = (next: Handler) => Handler;
 
 /** The first stage sees a request first and its response last. */
-export function compose(stages: readonly Stage[], last: Handler): Handler {
-  return stages.reduceRight((next, stage) => stage(next), last);
+export function compose(stages: readonly (Stage | undefined)[], last: Handler): Handler {
+  return stages.reduceRight((next, stage) => stage?.(next) ?? next, last);
 }
 
 export function header(headers: Headers, name: string): string {
@@ -60,4 +76,10 @@ export interface Link {
   readonly online: boolean;
   /** Returns the function that stops the calls. */
   onChange(listener: (online: boolean) => void): () => void;
+}
+
+/** In JSON, which every client reads whatever it asked for. */
+export function statusResponse(status: Status): ApiResponse {
+  const body = Buffer.from(`${JSON.stringify(status)}\n`);
+  return { status: status.code, headers: { 'content-type': 'application/json' }, body };
 }

@@ -45,3 +45,11 @@ export function keyOf({ namespace = '', name = '' }: { namespace?: string; name?
 export function familyOf(ip: string): 'IPv4' | 'IPv6' {
   return ip.includes(':') ? 'IPv6' : 'IPv4';
 }
+
+/** The names of the `kubernetes` Service. Some clients ask for one rather than for the address in their environment. */
+export const SERVICE_NAMES = [
+  'kubernetes',
+  'kubernetes.default',
+  'kubernetes.default.svc',
+  'kubernetes.default.svc.cluster.local',
+];

@@ -1,9 +1,10 @@
-import type { SelfSubjectAccessReview } from 'kubernetes-types/authorization/v1.d.ts';
-import type { Handler } from './handler.ts';
+import type { SubjectAccessReview } from 'kubernetes-types/authorization/v1.d.ts';
+import type { Caller, Handler } from './handler.ts';
 import { callJson } from './own-request.ts';
 
-const REVIEWS = '/apis/authorization.k8s.io/v1/selfsubjectaccessreviews';
 const REVIEW_TIMEOUT_MS = 30_000;
+
+type AccessSpec = Omit<SubjectAccessReview['spec'], 'resourceAttributes'> & { resourceAttributes?: object };
 
 export interface Permission {
   readonly verbs: readonly string[];
@@ -25,13 +26,19 @@ export async function lacking<P extends Permission>(handle: Handler, permissions
   return (await Promise.all(reviews)).filter(({ verbs }) => verbs.length > 0);
 }
 
-async function isAllowed(handle: Handler, verb: string, permission: Permission): Promise<boolean> {
+function isAllowed(handle: Handler, verb: string, permission: Permission): Promise<boolean> {
   const { group, namespace, name, fieldSelector: rawSelector } = permission;
   const [resource, subresource] = permission.resource.split('/');
   const fieldSelector = rawSelector && { rawSelector };
-  const { status } = await callJson<SelfSubjectAccessReview>(handle, 'POST', REVIEWS, {
-    json: { spec: { resourceAttributes: { verb, group, resource, subresource, namespace, name, fieldSelector } } },
-    signal: AbortSignal.timeout(REVIEW_TIMEOUT_MS),
+  return reviewAccess(handle, {
+    resourceAttributes: { verb, group, resource, subresource, namespace, name, fieldSelector },
   });
+}
+
+/** Asks the server whether `spec.user` may do something or, without one, whether the caller itself may. */
+export async function reviewAccess(handle: Handler, spec: AccessSpec, caller?: Caller): Promise<boolean> {
+  const url = `/apis/authorization.k8s.io/v1/${spec.user ? '' : 'self'}subjectaccessreviews`;
+  const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
+  const { status } = await callJson<SubjectAccessReview>(handle, 'POST', url, { json: { spec }, caller, signal });
   return status?.allowed === true;
 }

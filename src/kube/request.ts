@@ -138,6 +138,17 @@ export function qualifiedName({ group, resource }: Pick<Resource, 'group' | 'res
   return group ? `${resource}.${group}` : resource;
 }
 
+export function isRead({ verb }: RequestInfo): boolean {
+  return verb === 'get' || verb === 'list' || verb === 'watch';
+}
+
+const LONG_RUNNING = new Set(['attach', 'exec', 'log', 'portforward', 'proxy']);
+
+/** Whether the answer may go on, or stay silent, for any length of time. */
+export function isLongRunning({ verb, target }: RequestInfo): boolean {
+  return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
+}
+
 export function agentOf(userAgent: string): string {
   const slash = userAgent.indexOf('/');
   return (slash < 0 ? userAgent : userAgent.slice(0, slash)).trim().toLowerCase();

@@ -1,5 +1,3 @@
-import type { ApiResponse } from './handler.ts';
-
 export interface Status {
   readonly kind: 'Status';
   readonly apiVersion: 'v1';
@@ -15,12 +13,6 @@ export function failure(code: number, reason: string, message: string, details?:
   return { kind: 'Status', apiVersion: 'v1', metadata: {}, status: 'Failure', message, reason, details, code };
 }
 
-/** In JSON, which every client reads whatever it asked for. */
-export function statusResponse(status: Status): ApiResponse {
-  const body = Buffer.from(`${JSON.stringify(status)}\n`);
-  return { status: status.code, headers: { 'content-type': 'application/json' }, body };
-}
-
 /** An error that the client gets as a `Status`. */
 export class StatusError extends Error {
   override readonly name: string = 'StatusError';
@@ -30,6 +22,10 @@ export class StatusError extends Error {
     super(message, options);
     this.status = failure(code, reason, message);
   }
+}
+
+export function isForbidden(error: unknown): boolean {
+  return error instanceof StatusError && error.status.code === 403;
 }
 
 /** One request's connection or stream failed. That is no outage: the caller may have brought it about. */

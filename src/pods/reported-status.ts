@@ -1,15 +1,15 @@
 import { isDeepStrictEqual } from 'node:util';
-import { objectIn } from '../filtering/answers.ts';
+import { Notifier } from '../base/notifier.ts';
 import type { Glimpse, LocalPod, SlicePort } from '../filtering/api.ts';
-import type { Table, Tables } from '../filtering/chain-versions.ts';
 import { readBody } from '../kube/body.ts';
-import { type ApiRequest, type ApiResponse, type Handler, header, type Link } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, header, type Link, type Stage } from '../kube/handler.ts';
 import { keyOf, type Pod, type PodStatus, type Service } from '../kube/objects.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { pathOf } from '../kube/request.ts';
+import type { Records, Tables } from '../store/table.ts';
 import { contentTypeOf, formatOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
-import { bufferResponse, frameList } from '../wire/framing.ts';
+import { bufferResponse, frameList, objectIn } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 
 /** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
@@ -20,11 +20,11 @@ const MAX_PATCH_BYTES = 3 << 20;
 /** kubelet patches right after it has read the pod. When it does not, it agrees with what it read. */
 const PATCH_WITHIN_MS = 2000;
 /** After the link's return: how long the cluster's verdict on the outage may take to arrive. */
-const VERDICT_WITHIN_MS = 60_000;
+const CATCH_UP_MS = 60_000;
 /** Agreement has to last, for the history of the outage may pass through states that agree by chance. */
 const AGREED_FOR_MS = 5000;
-/** The end of a dispute goes unseen when no client watches that EndpointSlice any more. */
-const DISPUTED_FOR_MS = 3_600_000;
+/** That the cluster has caught up goes unseen when no client watches that EndpointSlice any more. */
+const DIVERGED_FOR_MS = 3_600_000;
 
 const statusFields = fields<Pod>([
   'metadata.uid',
@@ -34,35 +34,36 @@ const statusFields = fields<Pod>([
   'status.conditions',
 ]);
 
-/** Listens to what kubelet says about its pods, and publishes that while the cluster may be wrong about them. */
-export class ReportedStatus {
+/** Notes the status that kubelet reports for its pods, and publishes it while the cluster may be wrong about them. */
+export class ReportedStatus extends Notifier {
+  /** By `NAMESPACE/NAME`. Empty while the cluster is right. */
+  published: ReadonlyMap<string, LocalPod> = new Map();
   readonly close: () => void;
-  readonly #said: Table<LocalPod>;
-  readonly #flags: Table<boolean>;
+  readonly #reported: Records<LocalPod>;
+  readonly #flags: Records<boolean>;
   readonly #link: Link;
-  readonly #publish: (pods: ReadonlyMap<string, LocalPod>) => void;
-  /** What will count as said, unless kubelet says something else first. */
+  /** A pod that kubelet has just read. It counts as reported unless a patch follows. */
   readonly #justRead = new Map<string, { pod: LocalPod; timer: NodeJS.Timeout }>();
   /** The EndpointSlices that needed correcting when they last passed. */
-  readonly #disputed = new Set<string>();
-  /** What kubelet has said to this process, rather than to an earlier one. */
+  readonly #diverged = new Set<string>();
+  /** What kubelet has reported to this process, rather than to an earlier one. */
   readonly #heard = new WeakSet<LocalPod>();
   #release: NodeJS.Timeout | undefined;
 
-  constructor(memory: Tables, link: Link, publish: (pods: ReadonlyMap<string, LocalPod>) => void) {
-    this.#said = memory.table('local-pods');
-    this.#flags = memory.table('filter-flags');
+  constructor(tables: Tables, link: Link) {
+    super();
+    this.#reported = tables.table('local-pods');
+    this.#flags = tables.table('filter-flags');
     this.#link = link;
-    this.#publish = publish;
-    const stop = link.onChange(() => this.#hold());
+    const stop = link.onChange(() => this.#override());
     this.close = (): void => {
       stop();
       clearTimeout(this.#release);
       for (const { timer } of this.#justRead.values()) clearTimeout(timer);
     };
-    this.#takeOver(this.overriding, this.#said);
+    this.#takeOver(this.overriding, this.#reported);
     this.#flags.onRestore?.((earlier) => {
-      const fromLastRun = [...this.#said].filter(([, pod]) => !this.#heard.has(pod));
+      const fromLastRun = [...this.#reported].filter(([, pod]) => !this.#heard.has(pod));
       this.#takeOver(earlier.has('holding'), fromLastRun);
     });
   }
@@ -72,30 +73,31 @@ export class ReportedStatus {
     return this.#flags.has('holding');
   }
 
-  /** For a request about pods. Only the node's own word counts: a User-Agent alone must not steer traffic. */
-  observePodStatus(request: ApiRequest, next: Handler): Promise<ApiResponse> {
+  /** Only the node's own reports count: a User-Agent alone must not steer traffic. */
+  readonly stage: Stage = (next) => (request) => {
     const { verb, target, caller, agent, impersonating, rehearsal } = request;
+    if (target?.resource !== 'pods' || target.group !== '') return next(request);
     if (caller.kind !== 'node' || agent !== 'kubelet' || impersonating || rehearsal) return next(request);
-    if (verb === 'get' && target?.subresource === '') return this.#onGet(keyOf(target), request, next);
-    if (verb === 'patch' && target?.subresource === 'status') return this.#onPatch(keyOf(target), request, next);
+    if (verb === 'get' && target.subresource === '') return this.#onGet(keyOf(target), request, next);
+    if (verb === 'patch' && target.subresource === 'status') return this.#onPatch(keyOf(target), request, next);
     if (verb === 'delete') this.#remember(keyOf(target), undefined);
     return next(request);
-  }
+  };
 
   /** An EndpointSlice has passed, and did or did not need correcting. */
   noticed(object: Glimpse, corrected: boolean): void {
-    if (corrected ? !this.overriding : this.#disputed.size === 0) return;
+    if (corrected ? !this.overriding : this.#diverged.size === 0) return;
     const slice = keyOf(object.meta);
-    if (corrected === this.#disputed.has(slice)) return;
-    if (corrected) this.#disputed.add(slice);
-    else this.#disputed.delete(slice);
+    if (corrected === this.#diverged.has(slice)) return;
+    if (corrected) this.#diverged.add(slice);
+    else this.#diverged.delete(slice);
     this.#releaseAfter(AGREED_FOR_MS);
   }
 
   /** The last run may have died before saving that a pod became ready. The cluster has heard of those that are not. */
-  #takeOver(wasHolding: boolean, pods: Iterable<[string, LocalPod]>): void {
-    if (!wasHolding) for (const [key, { ready }] of pods) if (!ready) this.#said.delete(key);
-    this.#hold();
+  #takeOver(wasOverriding: boolean, pods: Iterable<[string, LocalPod]>): void {
+    if (!wasOverriding) for (const [key, { ready }] of pods) if (!ready) this.#reported.delete(key);
+    this.#override();
   }
 
   async #onGet(key: string, request: ApiRequest, next: Handler): Promise<ApiResponse> {
@@ -104,7 +106,7 @@ export class ReportedStatus {
     if (response.status === 404) this.#remember(key, undefined);
     if (response.status !== 200 || !encoding) return response;
     const whole = await bufferResponse(response);
-    const object = objectIn(encoding, whole.body);
+    const object = objectIn(whole, (it) => it);
     if (object?.type.kind !== 'Pod') return whole;
     const read = statusFields.read(object);
     const missing = this.overriding && !read.status?.podIP && !read.metadata?.deletionTimestamp;
@@ -119,14 +121,14 @@ export class ReportedStatus {
     try {
       this.#remember(
         key,
-        merge(this.#justRead.get(key)?.pod ?? this.#said.get(key) ?? {}, JSON.parse(body.toString())),
+        merge(this.#justRead.get(key)?.pod ?? this.#reported.get(key) ?? {}, JSON.parse(body.toString())),
       );
     } catch {
       // A malformed patch is the server's to refuse.
     }
     const response = await next({ ...request, body });
-    const { missingFrom, ...pod } = this.#said.get(key) ?? {};
-    if (missingFrom && response.status === 200) this.#rememberAfter(VERDICT_WITHIN_MS, key, pod);
+    const { missingFrom, ...pod } = this.#reported.get(key) ?? {};
+    if (missingFrom && response.status === 200) this.#rememberAfter(CATCH_UP_MS, key, pod);
     return response;
   }
 
@@ -138,34 +140,39 @@ export class ReportedStatus {
   #remember(key: string, pod: LocalPod | undefined): void {
     clearTimeout(this.#justRead.get(key)?.timer);
     this.#justRead.delete(key);
-    if (isDeepStrictEqual(this.#said.get(key), pod)) return;
-    this.#said.delete(key);
-    if (pod) this.#said.set(key, pod);
+    if (isDeepStrictEqual(this.#reported.get(key), pod)) return;
+    this.#reported.delete(key);
+    if (pod) this.#reported.set(key, pod);
     if (pod) this.#heard.add(pod);
-    if (this.#said.size > MAX_PODS) {
+    if (this.#reported.size > MAX_PODS) {
       // The server deletes finished pods without kubelet, so those are what piles up.
-      const all = [...this.#said];
-      this.#said.delete((all.find(([, { ready }]) => !ready) ?? all[0])?.[0] as string);
+      const all = [...this.#reported];
+      this.#reported.delete((all.find(([, { ready }]) => !ready) ?? all[0])?.[0] as string);
     }
-    if (this.overriding) this.#publish(new Map(this.#said));
+    if (this.overriding) this.#publish(new Map(this.#reported));
   }
 
-  #hold(): void {
+  #publish(pods: ReadonlyMap<string, LocalPod>): void {
+    this.published = pods;
+    this.notify();
+  }
+
+  #override(): void {
     if (this.#link.online && !this.overriding) return;
     if (!this.overriding) this.#flags.set('holding', true);
-    this.#publish(new Map(this.#said));
-    this.#releaseAfter(VERDICT_WITHIN_MS);
+    this.#publish(new Map(this.#reported));
+    this.#releaseAfter(CATCH_UP_MS);
   }
 
-  #releaseAfter(undisputedMs: number): void {
+  #releaseAfter(agreedMs: number): void {
     clearTimeout(this.#release);
     if (!this.#link.online) return;
     const release = (): void => {
       this.#flags.delete('holding');
-      this.#disputed.clear();
+      this.#diverged.clear();
       this.#publish(new Map());
     };
-    this.#release = setTimeout(release, this.#disputed.size > 0 ? DISPUTED_FOR_MS : undisputedMs);
+    this.#release = setTimeout(release, this.#diverged.size > 0 ? DIVERGED_FOR_MS : agreedMs);
   }
 }
 
@@ -176,15 +183,15 @@ function merge(known: LocalPod, { metadata, status = {} }: Pod & { status?: Stat
   const ips = listed?.map(({ ip }) => ip as string) ?? (status.podIP ? [status.podIP] : base.ips);
   const condition = status.conditions?.find(({ type }) => type === 'Ready')?.status;
   const ready = condition === undefined ? base.ready : condition === 'True';
-  const said = Object.entries({ uid, ips, ready, missingFrom: base.missingFrom });
-  return Object.fromEntries(said.filter(([, value]) => value !== undefined));
+  const reported = Object.entries({ uid, ips, ready, missingFrom: base.missingFrom });
+  return Object.fromEntries(reported.filter(([, value]) => value !== undefined));
 }
 
 const podFields = fields<Pod>(['spec.containers.ports', 'spec.initContainers.ports']);
 const serviceFields = fields<Service>(['spec.selector', 'spec.ports']);
 
 /** By name, the Services that select a pod, with the ports that their EndpointSlices would give it. */
-export async function servicesSelecting(
+async function servicesSelecting(
   pod: RawObject,
   next: Handler,
   signal: AbortSignal,

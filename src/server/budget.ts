@@ -1,8 +1,8 @@
+import { noteReleased } from '../base/runtime-tuning.ts';
 import type { Meter } from '../kube/body.ts';
-import { noteReleased } from './garbage.ts';
 
 /** A request or a connection of a pod. */
-export interface Holder {
+export interface Spender {
   readonly address: string;
   /**
    * Whose it is, among those at one address. `accepted` says that the server has accepted the token.
@@ -24,9 +24,9 @@ export const OVER = new DOMException('nobody waits for this answer any more', 'A
 /** Once this much has been freed, somebody else may hold the most. */
 const RANK_EVERY_BYTES = 1 << 20;
 
-/** One holder's part of the budget. */
+/** One spender's part of the budget. */
 export class Account implements Meter {
-  readonly holder: Holder;
+  readonly spender: Spender;
   /** With the things that others hold too. */
   bytes: number;
   readonly #budget: Budget;
@@ -34,9 +34,9 @@ export class Account implements Meter {
   #things: Map<object, number> | undefined;
   #closed = false;
 
-  constructor(budget: Budget, holder: Holder, fixed: number) {
+  constructor(budget: Budget, spender: Spender, fixed: number) {
     this.#budget = budget;
-    this.holder = holder;
+    this.spender = spender;
     this.#fixed = fixed;
     this.bytes = fixed;
   }
@@ -54,7 +54,7 @@ export class Account implements Meter {
 
   step(): Promise<void> | undefined {
     if (this.#closed) throw OVER;
-    return this.holder.turn?.()?.then(() => (this.#closed ? Promise.reject(OVER) : undefined));
+    return this.spender.turn?.()?.then(() => (this.#closed ? Promise.reject(OVER) : undefined));
   }
 
   close(): void {
@@ -82,9 +82,9 @@ export class Budget {
     this.#limit = limit;
   }
 
-  /** `fixed` is what the holder costs for as long as it lasts. Call `enforce` once the holder is ready to be cut. */
-  open(holder: Holder, fixed: number): Account {
-    const account = new Account(this, holder, fixed);
+  /** `fixed` is what the spender costs for as long as it lasts. Call `enforce` once the spender is ready to be cut. */
+  open(spender: Spender, fixed: number): Account {
+    const account = new Account(this, spender, fixed);
     this.#accounts.add(account);
     this.bytes += fixed;
     return account;
@@ -112,7 +112,7 @@ export class Budget {
     for (const account of worst) {
       this.cuts++;
       account.close();
-      account.holder.cut();
+      account.spender.cut();
       if (this.bytes <= goal) break;
     }
     return worst.length > 0;
@@ -148,21 +148,21 @@ export class Budget {
 function worstOf(all: readonly Account[]): Account[] {
   const atAddress = heaviest(all, ({ address }) => address);
   const accepted = new Set<string | undefined>();
-  for (const { holder } of atAddress) if (holder.accepted) accepted.add(holder.token);
-  const cuttable = atAddress.filter(({ holder }) => holder.cuttable);
+  for (const { spender } of atAddress) if (spender.accepted) accepted.add(spender.token);
+  const cuttable = atAddress.filter(({ spender }) => spender.cuttable);
   const worst = heaviest(cuttable, ({ token }) => (accepted.has(token) ? token : undefined));
   // Among equals, the oldest idle connection, or the newest request, which can still be told to come back.
-  const connections = worst.filter(({ holder }) => holder.token === undefined);
-  const requests = worst.filter(({ holder }) => holder.token !== undefined).reverse();
+  const connections = worst.filter(({ spender }) => spender.token === undefined);
+  const requests = worst.filter(({ spender }) => spender.token !== undefined).reverse();
   return [...connections, ...requests].sort((a, b) => b.bytes - a.bytes);
 }
 
 /** The accounts of the group that holds the most. */
-function heaviest(accounts: readonly Account[], groupOf: (holder: Holder) => string | undefined): Account[] {
+function heaviest(accounts: readonly Account[], groupOf: (spender: Spender) => string | undefined): Account[] {
   const groups = new Map<string | undefined, { bytes: number; accounts: Account[] }>();
   let most = { bytes: 0, accounts: [] as Account[] };
   for (const account of accounts) {
-    const key = groupOf(account.holder);
+    const key = groupOf(account.spender);
     let group = groups.get(key);
     if (!group) {
       group = { bytes: 0, accounts: [] };

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
 import { isConnected } from '../base/net.ts';
-import { type Account, Budget, type Holder } from './budget.ts';
+import { type Account, Budget, type Spender } from './budget.ts';
 import { COSTS, LIMITS } from './limits.ts';
 
 /** In place of an address. Any process can send from any loopback address, so they all count as one. */
@@ -114,14 +114,14 @@ export class Connections {
   }
 
   #open(connection: Connection, cost: number): Account {
-    const holder: Holder = {
+    const spender: Spender = {
       address: connection.address,
       get cuttable(): boolean {
         return connection.requests.size === 0;
       },
       cut: () => this.#evict(connection),
     };
-    return this.budget.open(holder, cost);
+    return this.budget.open(spender, cost);
   }
 
   #watchHeads(): void {

@@ -1,20 +1,29 @@
 import { once } from 'node:events';
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { Duplex } from 'node:stream';
+import type { Clock } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 import { TooLargeForProtobuf } from '../kube/body.ts';
-import { type ApiRequest, type ApiResponse, type Caller, type Handler, type Headers, header } from '../kube/handler.ts';
-import { agentOf, parseRequestInfo, type RequestInfo, splitUrl } from '../kube/request.ts';
-import { failure, StatusError, statusResponse } from '../kube/status.ts';
-import { type Account, type Holder, OVER } from './budget.ts';
+import {
+  type ApiRequest,
+  type ApiResponse,
+  type Caller,
+  type Handler,
+  type Headers,
+  HOP_BY_HOP,
+  header,
+  statusResponse,
+} from '../kube/handler.ts';
+import { agentOf, isLongRunning, parseRequestInfo, type RequestInfo, splitUrl } from '../kube/request.ts';
+import { failure, StatusError } from '../kube/status.ts';
+import { type Account, OVER, type Spender } from './budget.ts';
 import type { Channel, Upgrade } from './channel.ts';
 import type { Connection, Connections, OpenRequest } from './connections.ts';
 import type { FairScheduler } from './fair-scheduler.ts';
-import { ANONYMOUS, HOP_BY_HOP, NODE, namesThisMachine, readHead } from './head.ts';
-import { COSTS, isLongRunning, LIMITS, type Quota, tokenOf } from './limits.ts';
+import { ANONYMOUS, NODE, namesThisMachine, readHead } from './head.ts';
+import { COSTS, LIMITS, type Quota, type Stalls, tokenOf } from './limits.ts';
 import type { PeerCredentials } from './peer-credentials/peers.ts';
 import { receiveBody } from './request-body.ts';
-import type { Stalls } from './stalls.ts';
 import type { Traffic } from './traffic.ts';
 
 /** Takes over the client's socket, and resolves to the status when it has done with it. */
@@ -27,10 +36,11 @@ export interface ServerContext {
   readonly peers: PeerCredentials;
   readonly connections: Connections;
   readonly quotas: { readonly requests: Quota; readonly streams: Quota };
-  readonly turns: FairScheduler;
+  readonly scheduler: FairScheduler;
   readonly stalls: Stalls;
   readonly traffic: Traffic;
   readonly log: Log;
+  readonly clock: Clock;
   readonly logRequests: boolean;
 }
 
@@ -43,16 +53,16 @@ const NO_MEMORY = new StatusError(
 const SLICE_BYTES = 128 << 10;
 
 /** One request's life: who asks what, the answer, and the end of everything that it opened. */
-export class ClientExchange implements OpenRequest, Holder {
+export class ClientExchange implements OpenRequest, Spender {
   endless = false;
   token = '';
   accepted = false;
   readonly cuttable = true;
-  readonly #front: ServerContext;
+  readonly #context: ServerContext;
   readonly #connection: Connection;
   readonly #channel: Channel;
   readonly #controller: AbortController;
-  readonly #startedAt = performance.now();
+  readonly #startedAt: number;
   #request: ApiRequest | undefined;
   #release: (() => void) | undefined;
   #isNode = false;
@@ -61,13 +71,14 @@ export class ClientExchange implements OpenRequest, Holder {
   #answer: 'none' | 'streaming' | 'whole' = 'none';
   #closed = false;
 
-  constructor(front: ServerContext, connection: Connection, channel: Channel) {
-    this.#front = front;
+  constructor(context: ServerContext, connection: Connection, channel: Channel) {
+    this.#context = context;
+    this.#startedAt = context.clock.now();
     this.#connection = connection;
     this.#channel = channel;
     this.#controller = connection.spareController ?? new AbortController();
     connection.spareController = undefined;
-    front.connections.begin(connection, this);
+    context.connections.begin(connection, this);
   }
 
   get address(): string {
@@ -78,27 +89,27 @@ export class ClientExchange implements OpenRequest, Holder {
     const { method, url, rawHeaders, input, bodyFollows, upgrade } = this.#channel;
     try {
       const { headers, impersonating, host, chunked, caller: given } = readHead(rawHeaders);
-      const question = parseRequestInfo(method, url);
+      const info = parseRequestInfo(method, url);
       const isNode = given === undefined && (this.#connection.isNode ?? (await this.#lookUp()));
       const caller = given ?? (isNode && this.#acceptsHost(host) ? NODE : ANONYMOUS);
       if (this.#closed) return;
-      this.endless = upgrade !== undefined || isLongRunning(question);
+      this.endless = upgrade !== undefined || isLongRunning(info);
       const length = headers['content-length'] === undefined ? undefined : Number(headers['content-length']);
       // What follows `proxy` goes to a pod or a Service, which may take any size. No stage keeps it.
-      const passesBy = question.target?.subresource === 'proxy';
+      const passesBy = info.target?.subresource === 'proxy';
       this.#isNode = caller === NODE;
-      if (caller !== NODE) this.#admit(caller, question, passesBy || !length || length > LIMITS.bodyBytes ? 0 : length);
-      const turn = caller !== NODE && this.#front.turns.wait();
+      if (caller !== NODE) this.#admit(caller, info, passesBy || !length || length > LIMITS.bodyBytes ? 0 : length);
+      const turn = caller !== NODE && this.#context.scheduler.wait();
       if (turn) await turn;
       const { signal } = this.#controller;
       if (this.#closed || signal.aborted) return;
 
-      const { verb, target, options, query } = question;
+      const { verb, target, options, query } = info;
       const meter = this.#account;
       const hasBody = !upgrade && (length === undefined ? chunked || bodyFollows : length > 0);
       const limit = passesBy ? Number.POSITIVE_INFINITY : LIMITS.bodyBytes;
       let body = hasBody ? await receiveBody(input, length, limit, signal, passesBy ? undefined : meter) : undefined;
-      if (caller !== NODE && body && !Buffer.isBuffer(body)) body = this.#front.turns.pace(body);
+      if (caller !== NODE && body && !Buffer.isBuffer(body)) body = this.#context.scheduler.pace(body);
       const agent = agentOf(header(headers, 'user-agent'));
       this.#request = {
         method,
@@ -128,7 +139,7 @@ export class ClientExchange implements OpenRequest, Holder {
     this.#closed = true;
     // A pod can drop a thousand watches or uploads at once.
     const underWay = this.#account && this.#answer !== 'whole' && !this.#controller.signal.aborted;
-    const turn = underWay && this.#front.turns.wait();
+    const turn = underWay && this.#context.scheduler.wait();
     if (turn) void turn.then(() => this.#letGo());
     else this.#letGo();
   }
@@ -146,13 +157,13 @@ export class ClientExchange implements OpenRequest, Holder {
       this.#fail(NO_MEMORY);
       return;
     }
-    this.#front.log.warn({ address: this.address, why: NO_MEMORY.message }, 'cut off a request over a limit');
+    this.#context.log.warn({ address: this.address, why: NO_MEMORY.message }, 'cut off a request over a limit');
     this.#controller.abort(OVER);
     this.#channel.drop();
   }
 
   turn(): Promise<void> | undefined {
-    return this.#front.turns.wait();
+    return this.#context.scheduler.wait();
   }
 
   #letGo(): void {
@@ -160,12 +171,12 @@ export class ClientExchange implements OpenRequest, Holder {
     if (!this.#controller.signal.aborted) this.#connection.spareController = this.#controller;
     this.#release?.();
     this.#account?.close();
-    this.#front.connections.end(this.#connection, this);
+    this.#context.connections.end(this.#connection, this);
   }
 
   async #lookUp(): Promise<boolean | undefined> {
     const connection = this.#connection;
-    connection.lookup ??= this.#front.peers.isNode(connection.socket);
+    connection.lookup ??= this.#context.peers.isNode(connection.socket);
     connection.isNode = await connection.lookup;
     connection.lookup = undefined;
     return connection.isNode;
@@ -173,12 +184,12 @@ export class ClientExchange implements OpenRequest, Holder {
 
   #acceptsHost(host: string): boolean {
     if (namesThisMachine(host)) return true;
-    this.#front.log.warn({ host }, 'a request is anonymous because its Host is a DNS name; use 127.0.0.1');
+    this.#context.log.warn({ host }, 'a request is anonymous because its Host is a DNS name; use 127.0.0.1');
     return false;
   }
 
   #admit(caller: Caller, { verb }: RequestInfo, bodyBytes: number): void {
-    const { requests, streams } = this.#front.quotas;
+    const { requests, streams } = this.#context.quotas;
     this.token = tokenOf(caller, this.address);
     this.#release = (this.endless ? streams : requests).take(this.token);
     const { rawHeaders, url } = this.#channel;
@@ -188,14 +199,14 @@ export class ClientExchange implements OpenRequest, Holder {
   }
 
   #charge(bytes: number): void {
-    const { budget } = this.#front.connections;
+    const { budget } = this.#context.connections;
     this.#account?.close();
     this.#account = budget.open(this, bytes);
     budget.enforce();
   }
 
   async #serve(request: ApiRequest): Promise<void> {
-    const response = await this.#front.handle(request);
+    const response = await this.#context.handle(request);
     const { status, headers, body } = response;
     if (this.#closed || request.signal.aborted) return;
     this.accepted = status < 300;
@@ -214,7 +225,7 @@ export class ClientExchange implements OpenRequest, Holder {
 
   async #tunnel(request: ApiRequest, { protocol, socket, head }: Upgrade): Promise<void> {
     this.#answer = 'streaming';
-    this.#count(await this.#front.tunnel(request, protocol, socket, head));
+    this.#count(await this.#context.tunnel(request, protocol, socket, head));
   }
 
   #sendWhole({ status, headers }: ApiResponse, body: Buffer): void {
@@ -281,9 +292,9 @@ export class ClientExchange implements OpenRequest, Holder {
 
   #drained(): Promise<unknown> {
     const { output } = this.#channel;
-    const { stalls, turns } = this.#front;
+    const { stalls, scheduler } = this.#context;
     const drain = once(output, 'drain', { signal: this.#controller.signal });
-    return stalls.during(drain, output).then(() => turns.wait());
+    return stalls.during(drain, output).then(() => scheduler.wait());
   }
 
   #begin({ status, headers }: ApiResponse): { value: number } {
@@ -296,7 +307,7 @@ export class ClientExchange implements OpenRequest, Holder {
   #fail(error: Error): void {
     if (this.#controller.signal.aborted || this.#answer === 'whole') return;
     this.#controller.abort(OVER);
-    const { log, traffic } = this.#front;
+    const { log, traffic } = this.#context;
     const known = error instanceof StatusError;
     if (!known && !this.#channel.input.errored) log.error({ ...this.#fields(), error }, 'a request failed');
     if (this.#answer === 'streaming') {
@@ -322,9 +333,10 @@ export class ClientExchange implements OpenRequest, Holder {
 
   /** Returns the running count of the bytes served for such requests. */
   #count(status: number): { value: number } {
-    const ms = performance.now() - this.#startedAt;
-    if (this.#front.logRequests) this.#front.log.debug({ ...this.#fields(), status, ms: +ms.toFixed(1) }, 'answered');
-    return this.#front.traffic.count(this.#request, status, ms);
+    const ms = this.#context.clock.now() - this.#startedAt;
+    if (this.#context.logRequests)
+      this.#context.log.debug({ ...this.#fields(), status, ms: +ms.toFixed(1) }, 'answered');
+    return this.#context.traffic.count(this.#request, status, ms);
   }
 
   /** Without the query, which for exec holds a command line. */

@@ -1,9 +1,10 @@
 import type { Socket } from 'node:net';
 import { createServer, type Server, type TLSSocket } from 'node:tls';
 import { LRUCache } from 'lru-cache';
+import type { Clock } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 import type { Connection } from './connections.ts';
-import { type Client, programOf, type Reason, type Unserved } from './unserved.ts';
+import { type ClientOrigin, programOf, type Reason, type Unserved } from './unserved.ts';
 
 /** A client certificate is asked for only to notice it. Loading the system's roots would slow the start. */
 const TLS_OPTIONS = {
@@ -23,7 +24,7 @@ export interface Certificate {
 
 interface Attempt {
   readonly connection: Connection;
-  readonly client: Client;
+  readonly client: ClientOrigin;
   /** It came by the `kubernetes` Service, so its next connection can be relayed instead. */
   readonly forwarded: boolean;
   readonly begunAt: number;
@@ -33,6 +34,7 @@ interface Attempt {
 export class Handshakes {
   readonly #unserved: Unserved;
   readonly #log: Log;
+  readonly #clock: Clock;
   readonly #secured: (connection: Connection, socket: TLSSocket) => void;
   readonly #servers = new WeakMap<Certificate, Server>();
   /** Those that have neither sent a request nor failed, by the TCP socket. */
@@ -40,14 +42,20 @@ export class Handshakes {
   readonly #failed = new LRUCache<string, Reason>({ max: 512 });
   readonly #servedAt = new LRUCache<string, number>({ max: 512 });
 
-  constructor(unserved: Unserved, log: Log, secured: (connection: Connection, socket: TLSSocket) => void) {
+  constructor(
+    unserved: Unserved,
+    log: Log,
+    clock: Clock,
+    secured: (connection: Connection, socket: TLSSocket) => void,
+  ) {
     this.#unserved = unserved;
     this.#log = log;
+    this.#clock = clock;
     this.#secured = secured;
   }
 
-  begin(connection: Connection, client: Client, forwarded: boolean, certificate: Certificate): void {
-    this.#undecided.set(connection.socket, { connection, client, forwarded, begunAt: performance.now() });
+  begin(connection: Connection, client: ClientOrigin, forwarded: boolean, certificate: Certificate): void {
+    this.#undecided.set(connection.socket, { connection, client, forwarded, begunAt: this.#clock.now() });
     const server = this.#servers.get(certificate) ?? this.#createServer(certificate);
     server.emit('connection', connection.socket);
   }
@@ -58,13 +66,13 @@ export class Handshakes {
     if (!attempt) return;
     this.#undecided.delete(socket);
     const program = programOf(attempt.client);
-    this.#servedAt.set(program, performance.now());
+    this.#servedAt.set(program, this.#clock.now());
     this.#unserved.withdraw(attempt.client, 'handshake');
     if (this.#failed.get(program) === 'handshake') this.#failed.delete(program);
   }
 
   /** Why an earlier forwarded connection of this program failed. */
-  failureOf(client: Client): Reason | undefined {
+  failureOf(client: ClientOrigin): Reason | undefined {
     return this.#failed.get(programOf(client));
   }
 

@@ -1,24 +1,9 @@
 import { isIP } from 'node:net';
-import type { Caller, Headers } from '../kube/handler.ts';
+import { type Caller, type Headers, HOP_BY_HOP } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
 
 export const NODE: Caller = { kind: 'node' };
 export const ANONYMOUS: Caller = { kind: 'anonymous' };
-
-/** These end at the hub. */
-export const HOP_BY_HOP: ReadonlySet<string> = new Set([
-  'connection',
-  'expect',
-  'http2-settings',
-  'keep-alive',
-  'proxy-authenticate',
-  'proxy-authorization',
-  'proxy-connection',
-  'te',
-  'trailer',
-  'transfer-encoding',
-  'upgrade',
-]);
 
 /** kube-apiserver reads only the first of each, so the stages must not see a second. */
 const FIRST_ONLY = new Set(['accept', 'accept-encoding', 'content-type', 'user-agent']);

@@ -1,5 +1,6 @@
+import type { Writable } from 'node:stream';
+import type { Clock } from '../base/clock.ts';
 import type { Caller } from '../kube/handler.ts';
-import type { RequestInfo } from '../kube/request.ts';
 import { StatusError } from '../kube/status.ts';
 
 /** What callers other than the node may have open. docs/security.md states these figures. */
@@ -28,12 +29,6 @@ export const COSTS = {
   request: 160 << 10,
   refusal: 8 << 10,
 };
-
-const LONG_RUNNING = new Set(['attach', 'exec', 'log', 'portforward', 'proxy']);
-
-export function isLongRunning({ verb, target }: RequestInfo): boolean {
-  return verb === 'watch' || LONG_RUNNING.has(target?.subresource ?? '');
-}
 
 /** Tells callers apart. A token ends in its signature, which does that at a twentieth of the cost. */
 export function tokenOf(caller: Caller, address: string): string {
@@ -64,5 +59,38 @@ export class Quota {
     const count = (this.#counts.get(token) ?? 0) + change;
     if (count === 0) this.#counts.delete(token);
     else this.#counts.set(token, count);
+  }
+}
+
+/** A large event fills every reader's buffer for a moment, which is no stall. */
+const GRACE_MS = 1000;
+
+/** Pods' answers that wait for their reader. Each holds buffers, so past the limit the longest stalled is cut off. */
+export class Stalls {
+  readonly #since = new Map<Writable, number>();
+  #timer: NodeJS.Timeout | undefined;
+  readonly #clock: Clock;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
+
+  async during(drain: Promise<unknown>, output: Writable): Promise<void> {
+    this.#since.set(output, this.#clock.now());
+    this.#cutOff();
+    await drain.finally(() => this.#since.delete(output));
+  }
+
+  #cutOff(): void {
+    for (const [output, since] of this.#since) {
+      if (this.#since.size <= LIMITS.stalledAnswers || this.#clock.now() - since < GRACE_MS) break;
+      this.#since.delete(output);
+      output.destroy(new Error('the answer is not being read'));
+    }
+    if (this.#since.size <= LIMITS.stalledAnswers) return;
+    this.#timer ??= setTimeout(() => {
+      this.#timer = undefined;
+      this.#cutOff();
+    }, GRACE_MS).unref();
   }
 }

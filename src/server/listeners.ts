@@ -10,8 +10,9 @@ import { createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { TLSSocket } from 'node:tls';
+import type { Clock } from '../base/clock.ts';
 import { hostPort } from '../base/net.ts';
-import type { Log, Metric } from '../base/telemetry.ts';
+import { counter, gauge, type Log, type Metric } from '../base/telemetry.ts';
 import type { Handler } from '../kube/handler.ts';
 import { type Channel, Http1Channel, Http2Channel, upgradeChannel } from './channel.ts';
 import { type Connection, Connections, PLAIN_PORT } from './connections.ts';
@@ -19,11 +20,10 @@ import { ClientExchange, type ServerContext, type Tunnel } from './exchange.ts';
 import { FairScheduler } from './fair-scheduler.ts';
 import type { ForwardOptions } from './forward/forwarder.ts';
 import { type Certificate, Handshakes } from './handshakes.ts';
-import { LIMITS, Quota } from './limits.ts';
+import { LIMITS, Quota, Stalls } from './limits.ts';
 import { adopt, type ListenError, listen, passedSockets } from './listen.ts';
-import { gauge, type Histogram } from './metrics.ts';
+import type { Histogram } from './metrics.ts';
 import { PeerCredentials } from './peer-credentials/peers.ts';
-import { Stalls } from './stalls.ts';
 import { Traffic, type TrafficReport } from './traffic.ts';
 import { Unserved, type UnservedClient } from './unserved.ts';
 
@@ -35,12 +35,17 @@ export interface ListenersOptions {
   readonly proxySecurePort: number;
   readonly secureAddresses: readonly string[];
   readonly trustedExecutables: readonly string[];
-  /** Asked for each connection. The same object until it changes. */
-  certificate(): Certificate;
+  readonly logRequests: boolean;
+  readonly log: Log;
+  readonly clock: Clock;
+}
+
+/** What the listeners serve. */
+export interface Backend {
   readonly handle: Handler;
   readonly tunnel: Tunnel;
-  readonly log: Log;
-  readonly logRequests: boolean;
+  /** Asked for each connection. The same object until it changes. */
+  certificate(): Certificate;
 }
 
 export interface ListenersReport extends TrafficReport {
@@ -53,29 +58,35 @@ export interface ListenersReport extends TrafficReport {
 /** The proxy ports. Connections are accepted here and handed on, so that each is counted before it costs much. */
 export class Listeners {
   readonly #options: ListenersOptions;
-  readonly #front: ServerContext;
+  readonly #context: ServerContext;
   readonly #servers: Server[] = [];
   readonly #bySocket = new WeakMap<Duplex, Connection>();
   readonly #http1 = this.#createHttp1();
   readonly #http2 = this.#createHttp2();
-  readonly #unserved = new Unserved();
+  readonly #unserved: Unserved;
+  readonly #certificate: () => Certificate;
   readonly #handshakes: Handshakes;
 
-  constructor(options: ListenersOptions) {
-    const { handle, tunnel, log, logRequests, trustedExecutables } = options;
+  constructor(options: ListenersOptions, { handle, tunnel, certificate }: Backend) {
+    const { log, clock, logRequests, trustedExecutables } = options;
     this.#options = options;
-    this.#handshakes = new Handshakes(this.#unserved, log, (connection, socket) => this.#secured(connection, socket));
-    this.#front = {
+    this.#certificate = certificate;
+    this.#unserved = new Unserved(clock);
+    this.#handshakes = new Handshakes(this.#unserved, log, clock, (connection, socket) =>
+      this.#secured(connection, socket),
+    );
+    this.#context = {
       handle,
       tunnel,
       log,
+      clock,
       logRequests,
       peers: new PeerCredentials(trustedExecutables, log, this.#unserved),
       connections: new Connections(),
       quotas: { requests: new Quota('requests'), streams: new Quota('streams') },
-      turns: new FairScheduler(),
-      stalls: new Stalls(),
-      traffic: new Traffic(),
+      scheduler: new FairScheduler(),
+      stalls: new Stalls(clock),
+      traffic: new Traffic(clock),
     };
   }
 
@@ -98,7 +109,7 @@ export class Listeners {
   /** Opens the port for the traffic of the `kubernetes` Service. */
   async forward(options: ForwardOptions): Promise<void> {
     const { Forwarder } = await import('./forward/forwarder.ts');
-    const forwarder = new Forwarder(options, this.#front, this.#handshakes, this.#unserved);
+    const forwarder = new Forwarder(options, this.#context, this.#handshakes, this.#unserved);
     await this.#listen(options.host, options.port, '--forward-port', (socket) => {
       forwarder.accept(this.#admit(socket)).catch((error: Error) => {
         this.#options.log.warn({ address: socket.remoteAddress, why: error.message }, 'closed a forwarded connection');
@@ -109,39 +120,31 @@ export class Listeners {
 
   /** Ends watches and tunnels, lets other requests finish for a moment, and closes every connection. */
   async close(): Promise<void> {
-    const { connections } = this.#front;
+    const { connections, clock } = this.#context;
     for (const server of this.#servers) server.close();
-    for (const deadline = performance.now() + DRAIN_MS; connections.requests().length > 0; await sleep(10)) {
-      if (performance.now() > deadline) break;
+    for (const deadline = clock.now() + DRAIN_MS; connections.requests().length > 0; await sleep(10)) {
+      if (clock.now() > deadline) break;
       for (const request of connections.requests()) if (request.endless) request.stop();
     }
     connections.destroy();
   }
 
   report(): ListenersReport {
-    const { traffic, connections } = this.#front;
+    const { traffic, connections } = this.#context;
     const open = { connections: connections.all.size, openRequests: connections.requests().length };
     return { ...traffic.report(), ...open, unserved: this.#unserved.report() };
   }
 
   metrics(): (Metric | Histogram)[] {
-    const { traffic, connections } = this.#front;
+    const { traffic, connections } = this.#context;
     const { budget } = connections;
-    const evicted = gauge(
-      'outpost_evicted_connections_total',
-      'Idle connections closed at the limit.',
-      connections.evicted,
-    );
     return [
       ...traffic.metrics(),
       gauge('outpost_client_connections', 'Open connections from clients.', connections.all.size),
       gauge('outpost_open_requests', 'Requests being answered, watches included.', connections.requests().length),
-      { ...evicted, type: 'counter' },
+      counter('outpost_evicted_connections_total', 'Idle connections closed at the limit.', connections.evicted),
       gauge('outpost_pod_memory_bytes', 'What the hub holds for pods, of the budget that they share.', budget.bytes),
-      {
-        ...gauge('outpost_pod_memory_cuts_total', 'Requests and connections ended at that budget.', budget.cuts),
-        type: 'counter',
-      },
+      counter('outpost_pod_memory_cuts_total', 'Requests and connections ended at that budget.', budget.cuts),
     ];
   }
 
@@ -176,22 +179,22 @@ export class Listeners {
   }
 
   readonly #acceptPlain = (socket: Socket): void => {
-    this.#bySocket.set(socket, this.#front.connections.add(socket, PLAIN_PORT, undefined));
+    this.#bySocket.set(socket, this.#context.connections.add(socket, PLAIN_PORT, undefined));
     this.#http1.emit('connection', socket);
   };
 
   readonly #acceptTls = async (socket: Socket): Promise<void> => {
     const connection = this.#admit(socket);
     // A flood of handshakes would hold up the node like a flood of requests.
-    await this.#front.turns.wait();
+    await this.#context.scheduler.wait();
     if (socket.destroyed) return;
-    this.#handshakes.begin(connection, { address: connection.address }, false, this.#options.certificate());
+    this.#handshakes.begin(connection, { address: connection.address }, false, this.#certificate());
   };
 
   #admit(socket: Socket): Connection {
     const address = socket.remoteAddress?.replace(/^(::ffff:)?127\..*/, '127.0.0.1') ?? '';
     socket.on('error', () => socket.destroy());
-    return this.#front.connections.add(socket, address, false);
+    return this.#context.connections.add(socket, address, false);
   }
 
   #secured(connection: Connection, socket: TLSSocket): void {
@@ -233,7 +236,7 @@ export class Listeners {
 
   #serve(connection: Connection, channel: Channel): void {
     this.#handshakes.requested(connection);
-    const exchange = new ClientExchange(this.#front, connection, channel);
+    const exchange = new ClientExchange(this.#context, connection, channel);
     const close = (): void => exchange.close();
     channel.output.on('close', close).on('error', close);
     if (connection.socket.destroyed) close();

@@ -1,4 +1,4 @@
-import type { Metric } from '../base/telemetry.ts';
+import { counter, gauge, type Metric } from '../base/telemetry.ts';
 
 export interface Histogram extends Pick<Metric, 'name' | 'help'> {
   readonly type: 'histogram';
@@ -6,10 +6,6 @@ export interface Histogram extends Pick<Metric, 'name' | 'help'> {
   readonly bounds: readonly number[];
   /** `counts` has each bucket's own observations, not a running total. */
   readonly series: readonly { labels: Record<string, string>; counts: readonly number[]; sum: number }[];
-}
-
-export function gauge(name: Metric['name'], help: string, value: number, labels?: Record<string, string>): Metric {
-  return { name, help, type: 'gauge', samples: [{ labels, value }] };
 }
 
 /** In Prometheus' text format, with the process's own figures added. */
@@ -46,6 +42,6 @@ function processMetrics(): Metric[] {
   return [
     gauge('outpost_resident_memory_bytes', 'Resident memory of the process.', process.memoryUsage.rss()),
     gauge('outpost_uptime_seconds', 'Time since the process started.', Math.round(process.uptime())),
-    { ...gauge('outpost_cpu_seconds_total', 'CPU time of the process.', (user + system) / 1e6), type: 'counter' },
+    counter('outpost_cpu_seconds_total', 'CPU time of the process.', (user + system) / 1e6),
   ];
 }

@@ -1,4 +1,5 @@
-import { type Metric, Tally } from '../base/telemetry.ts';
+import type { Clock } from '../base/clock.ts';
+import { counter, type Metric, Tally } from '../base/telemetry.ts';
 import type { ApiRequest } from '../kube/handler.ts';
 import { qualifiedName } from '../kube/request.ts';
 import type { Histogram } from './metrics.ts';
@@ -29,6 +30,11 @@ export class Traffic {
   readonly #bytes = new Tally('agent', 'resource');
   readonly #agents = new Map<string, { name: string; requests: number; lastSeen: number }>();
   readonly #latency = new Map<string, { counts: number[]; sum: number }>();
+  readonly #clock: Clock;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
 
   /** `request` is absent where it was refused before it was understood. Returns the count of bytes to add to. */
   count(request: ApiRequest | undefined, status: number, ms: number): { value: number } {
@@ -42,7 +48,7 @@ export class Traffic {
     if (status !== 101) this.#time(verb, ms / 1000);
     const agent = this.#agents.get(request.agent) ?? this.#newAgent(request, accepted);
     agent.requests++;
-    agent.lastSeen = performance.now();
+    agent.lastSeen = this.#clock.now();
     return this.#bytes.series(agent.name, target && accepted ? qualifiedName(target) : '');
   }
 
@@ -52,20 +58,17 @@ export class Traffic {
       agent: name,
       requests,
       bytes: served.reduce((sum, { agent, bytes }) => (agent === name ? sum + bytes : sum), 0),
-      idleSeconds: Math.round((performance.now() - lastSeen) / 1000),
+      idleSeconds: Math.round((this.#clock.now() - lastSeen) / 1000),
     }));
     return { leaseRenewals: this.#leaseRenewals, agents, served };
   }
 
   metrics(): (Metric | Histogram)[] {
-    const counter = (name: Metric['name'], help: string, samples: Metric['samples']): Metric => {
-      return { name, help, type: 'counter', samples };
-    };
     return [
       counter('outpost_requests_total', 'Requests answered.', this.#requests.samples()),
       counter('outpost_served_bytes_total', 'Bytes of bodies sent to clients.', this.#bytes.samples()),
-      counter('outpost_broken_responses_total', 'Answers that failed after they began.', [{ value: this.broken }]),
-      counter('outpost_lease_renewals_total', "Renewals of the node's lease.", [{ value: this.#leaseRenewals }]),
+      counter('outpost_broken_responses_total', 'Answers that failed after they began.', this.broken),
+      counter('outpost_lease_renewals_total', "Renewals of the node's lease.", this.#leaseRenewals),
       {
         name: 'outpost_request_duration_seconds',
         help: 'Time from a request to the start of its answer.',

@@ -1,4 +1,5 @@
 import { LRUCache } from 'lru-cache';
+import type { Clock } from '../base/clock.ts';
 
 const MAX_CLIENTS = 64;
 
@@ -16,14 +17,14 @@ export const WHY = {
 export type Reason = keyof typeof WHY;
 
 /** The process is known only for connections that came by the `kubernetes` Service. */
-export interface Client {
+export interface ClientOrigin {
   readonly address: string;
   readonly podUid?: string | undefined;
   readonly pid?: number | undefined;
   readonly executable?: string | undefined;
 }
 
-export interface UnservedClient extends Client {
+export interface UnservedClient extends ClientOrigin {
   /** A relayed client works while the link is up, but nothing is cached for it. */
   readonly outcome: 'relayed' | 'failed';
   readonly reason: Reason;
@@ -38,19 +39,25 @@ type Entry = { -readonly [Key in keyof UnservedClient]: UnservedClient[Key] };
 /** The clients that were last relayed to the server, or that tried the hub and could not use it. */
 export class Unserved {
   readonly #entries = new LRUCache<string, Entry>({ max: MAX_CLIENTS });
+  readonly #clock: Clock;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
 
   /** Returns the entry, whose `open` is the caller's to keep. */
-  note(client: Client, outcome: Entry['outcome'], reason: Reason): { open: number } {
+  note(client: ClientOrigin, outcome: Entry['outcome'], reason: Reason): { open: number } {
     const { address, podUid, pid, executable } = client;
     const key = `${programOf(client)} ${outcome} ${reason}`;
     const entry = this.#entries.get(key) ?? { address, outcome, reason, count: 0, open: 0, last: '' };
-    Object.assign(entry, { address, podUid, pid, executable, count: entry.count + 1, last: new Date().toISOString() });
+    const last = new Date(this.#clock.date()).toISOString();
+    Object.assign(entry, { address, podUid, pid, executable, count: entry.count + 1, last });
     this.#entries.set(key, entry);
     return entry;
   }
 
   /** Takes back a failure that proved to be none. */
-  withdraw(client: Client, reason: Reason): void {
+  withdraw(client: ClientOrigin, reason: Reason): void {
     this.#entries.delete(`${programOf(client)} failed ${reason}`);
   }
 
@@ -61,6 +68,6 @@ export class Unserved {
 }
 
 /** The same for each run of a program in one pod or on the host. A CNI plugin has a new pid for every call. */
-export function programOf({ address, podUid, executable }: Client): string {
+export function programOf({ address, podUid, executable }: ClientOrigin): string {
   return executable ? `${podUid ?? 'host'} ${executable}` : address;
 }

@@ -4,8 +4,10 @@ import { pathToFileURL } from 'node:url';
 import Sqlite from 'libsql';
 import { makeDirectorySync, renameDurablySync, syncDirectorySync } from '../base/atomic-file.ts';
 import { type Key, loadKey, restoreKey } from './key.ts';
-import type { StoreOptions } from './protocol.ts';
+import type { StoreOptions, TableRecord } from './protocol.ts';
 import { DamageError, Seal } from './seal.ts';
+
+export const CACHE_FILE = 'cache.db';
 
 /** Raise it, and migrate in the constructor, when a change makes older files read differently. */
 const FORMAT = 1;
@@ -50,6 +52,8 @@ export function isDamage(error: unknown): boolean {
 export class Database {
   /** Put since the last transaction began. */
   uncommittedBytes = 0;
+  /** This connection made the file. */
+  isNew = false;
 
   #sqlite!: Sqlite.Database;
   #mode: Mode = 'DEFERRED';
@@ -62,9 +66,9 @@ export class Database {
   /** Why this connection can only read. */
   readonly #readOnly: Error | undefined;
 
-  constructor(options: StoreOptions) {
+  constructor(options: StoreOptions, file = CACHE_FILE) {
     this.#options = options;
-    this.#path = pathOf(options);
+    this.#path = join(options.directory, file);
     if (options.guest) accessSync(this.#path, constants.R_OK);
     else {
       makeDirectorySync(options.directory, 0o700);
@@ -91,7 +95,7 @@ export class Database {
 
   /** Keeps one damaged file to look into, and makes room for a new one. */
   static setAside(options: StoreOptions): string {
-    const path = pathOf(options);
+    const path = join(options.directory, CACHE_FILE);
     for (const suffix of ['-wal', '-shm']) rmSync(path + suffix, { force: true });
     renameDurablySync(path, `${path}.damaged`);
     return `${path}.damaged`;
@@ -143,6 +147,12 @@ export class Database {
     const sql = `INSERT INTO ${shelf} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value`;
     this.#statement(sql).run([name, this.#seal.close(`${shelf}/${name}`, value)]);
     this.uncommittedBytes += value.length;
+  }
+
+  putRecord(record: TableRecord): void {
+    const name = this.name(`${record[0]}/${record[1]}`);
+    if (record[2] === undefined) this.remove('records', name);
+    else this.put('records', name, Buffer.from(JSON.stringify(record)));
   }
 
   /** Removes the names from `first` to `last`. */
@@ -208,6 +218,7 @@ export class Database {
   #checkFormat({ guest }: StoreOptions): void {
     const format = this.#rows<[number]>('PRAGMA user_version')[0]?.[0] ?? 0;
     if (format === 0 && !guest && this.#rows('SELECT 1 FROM sqlite_schema').length === 0) {
+      this.isNew = true;
       this.#sqlite.exec(SCHEMA);
       for (const name of [`format ${FORMAT}`, 'spare']) this.put('seal', name, Buffer.alloc(0));
       this.#sqlite.exec(`PRAGMA user_version = ${FORMAT}; COMMIT`);
@@ -231,10 +242,6 @@ export class Database {
   #rows<Row>(sql: string, ...values: string[]): Row[] {
     return this.#statement(sql).raw().all(values) as Row[];
   }
-}
-
-function pathOf({ directory }: StoreOptions): string {
-  return join(directory, 'cache.db');
 }
 
 function identityOf(path: string): string {

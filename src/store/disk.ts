@@ -1,4 +1,5 @@
 import { Database, isDamage } from './database.ts';
+import { JournalCopy } from './journal-copy.ts';
 import { Logs, StagedList } from './logs.ts';
 import type {
   Calls,
@@ -30,6 +31,7 @@ export interface Preemption {
 export class Disk implements Calls {
   readonly #options: StoreOptions;
   readonly #preemption: Preemption | undefined;
+  readonly #journal: JournalCopy;
   #file: { db: Database; logs: Logs; dataVersion: number } | undefined;
   /** The one that has waited longest for its next part comes first. */
   readonly #listings = new Map<number, StagedList>();
@@ -46,6 +48,7 @@ export class Disk implements Calls {
   constructor(options: StoreOptions, preemption?: Preemption) {
     this.#options = options;
     this.#preemption = preemption;
+    this.#journal = new JournalCopy(options);
   }
 
   check(mayDiscard: boolean): Snapshot | undefined {
@@ -101,13 +104,10 @@ export class Disk implements Calls {
         for (const id of lost) logs.remove(id);
         const written = this.#writeViews(logs, views);
         // Last, so that no record is on disk before the views that were written ahead of it.
-        for (const record of records) {
-          const name = db.name(`${record[0]}/${record[1]}`);
-          if (record[2] === undefined) db.remove('records', name);
-          else db.put('records', name, Buffer.from(JSON.stringify(record)));
-        }
+        for (const record of records) db.putRecord(record);
         return written;
       });
+      this.#journal.write(records);
       const removed = views.flatMap(({ id, head }) => (head ? [] : id));
       for (const id of [...lost, ...removed, ...committed.lost]) this.#stored.delete(id);
       for (const [id] of committed.storedBytes) this.#stored.add(id);
@@ -136,6 +136,7 @@ export class Disk implements Calls {
   close(): void {
     this.#file?.db.close();
     this.#file = undefined;
+    this.#journal.close();
   }
 
   #writeViews(logs: Logs, views: ViewWrite[]): Committed {
@@ -202,11 +203,14 @@ export class Disk implements Calls {
       const { views, damaged } = logs.list();
       const damagedRecords = rows.flatMap(([name, value]) => (value ? [] : [name]));
       const count = damaged.length + damagedRecords.length;
+      const records = rows.flatMap(([, value]): TableRecord[] => (value ? [JSON.parse(value.toString())] : []));
+      const whole = damagedRecords.length === 0 && (this.#file !== undefined || !db.isNew);
+      const rescued = this.#options.guest ? [] : this.#journal.reconcile(records, whole);
       this.#file = { db, logs, dataVersion };
       this.#stored = new Set(views.map(({ id }) => id));
-      if (count > 0 && !this.#options.guest) this.#removeDamaged(damaged, damagedRecords);
+      if (count + rescued.length > 0 && !this.#options.guest) this.#repair(damaged, damagedRecords, rescued);
       return {
-        records: rows.flatMap(([, value]) => (value ? [JSON.parse(value.toString())] : [])),
+        records: [...records, ...rescued],
         views: views.filter(({ id }) => !this.#lost.has(id)),
         damage: count > 0 ? [...damage, `records that fail their check: ${count}`] : damage,
       };
@@ -216,12 +220,13 @@ export class Disk implements Calls {
     }
   }
 
-  #removeDamaged(views: string[], records: string[]): void {
+  #repair(views: string[], records: string[], rescued: TableRecord[]): void {
     const { db, logs } = this.#open();
     try {
       db.transaction('IMMEDIATE', () => {
         for (const name of views) logs.removeNamed(name);
         for (const name of records) db.remove('records', name);
+        for (const record of rescued) db.putRecord(record);
       });
     } catch (error) {
       // The rest is still worth reading, and the next commit reports a disk that cannot be written.

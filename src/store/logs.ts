@@ -1,7 +1,7 @@
 import { brotliCompressSync, brotliDecompressSync, constants, crc32 } from 'node:zlib';
+import { noteGarbage } from '../base/runtime-tuning.ts';
 import { type Database, isDamage } from './database.ts';
 import { type Entry, NO_BYTES, pack, packedSize, packInto, removes, SEGMENT_BYTES, unpack } from './entries.ts';
-import { noteGarbage } from './garbage.ts';
 import type { StoredHead, StoredView, ViewLog, ViewWrite } from './protocol.ts';
 import { DamageError } from './seal.ts';
 

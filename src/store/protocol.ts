@@ -83,12 +83,12 @@ export interface Calls {
   close(): void;
 }
 
-/** The node's calls go ahead of all others, even of one that is under way. Each lane is answered in order. */
+/** The node's calls go ahead of all others, even of one that is under way. Each priority is answered in order. */
 export type Priority = 'vital' | 'other';
 
 export type Call = { [Name in keyof Calls]: [Priority, Name, ...Parameters<Calls[Name]>] }[keyof Calls];
 
 export type Reply =
-  | { readonly lane: Priority; readonly result: unknown }
-  | { readonly lane: Priority; readonly error: string; readonly damage: boolean }
+  | { readonly priority: Priority; readonly result: unknown }
+  | { readonly priority: Priority; readonly error: string; readonly damage: boolean }
   | 'progress';

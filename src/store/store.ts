@@ -1,3 +1,4 @@
+import type { Clock } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 import { type Entry, pack, SEGMENT_BYTES } from './entries.ts';
 import type {
@@ -52,7 +53,7 @@ interface PendingView {
   events: Entry[];
 }
 
-/** The writes of one lane that wait for the next commit. The tables' records go with the node's views. */
+/** The writes of one priority that wait for the next commit. The tables' records go with the node's views. */
 interface Batch {
   views: Map<string, PendingView>;
   bytes: number;
@@ -83,13 +84,13 @@ export class Store {
   #opened = false;
   #checkTimer: NodeJS.Timeout | undefined;
 
-  constructor(options: StoreOptions, log: Log) {
-    this.#thread = new DiskThread(options);
+  constructor(options: StoreOptions, log: Log, clock: Clock) {
+    this.#thread = new DiskThread(options, clock);
     this.#guest = options.guest ?? false;
     this.#log = log;
   }
 
-  /** Never rejects: a store that cannot be opened is empty, says why in `problem`, and keeps trying. */
+  /** Without a listener it holds tables only. Never rejects: a store that cannot be opened is empty, says why in `problem`, and keeps trying. */
   async open(listener?: StoreListener): Promise<void> {
     this.#listener = listener;
     if (!this.#guest) this.#checkTimer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS).unref();
@@ -140,15 +141,15 @@ export class Store {
       this.#giveUp(view);
       return;
     }
-    const lane = this.#laneOf(view);
-    const batch = this.#batches[lane];
+    const priority = this.#priorityOf(view);
+    const batch = this.#batches[priority];
     const pending = batch.views.get(view) ?? { head, events: [] };
     if (!pending.head) return;
     pending.head = head;
     for (const entry of events) pending.events.push(entry);
     batch.bytes += bytes;
     batch.views.set(view, pending);
-    this.#schedule(lane, batch.bytes > 8 * SEGMENT_BYTES);
+    this.#schedule(priority, batch.bytes > 8 * SEGMENT_BYTES);
   }
 
   remove(view: string): void {
@@ -162,15 +163,15 @@ export class Store {
 
   /** The view as of this call, writes that still waited included. */
   read(view: string): Promise<ViewLog> {
-    const lane = this.#commitPending(view);
-    const maxBytes = lane === 'vital' || this.#guest ? undefined : MAX_OTHER_VIEW_BYTES;
-    return this.#thread.unlessStalled(() => this.#thread.call(lane, 'read', [view, maxBytes]), 5 * STALL_MS);
+    const priority = this.#commitPending(view);
+    const maxBytes = priority === 'vital' || this.#guest ? undefined : MAX_OTHER_VIEW_BYTES;
+    return this.#thread.unlessStalled(() => this.#thread.call(priority, 'read', [view, maxBytes]), 5 * STALL_MS);
   }
 
   /** Rejects where the view's copy in the file is not whole. */
   verify(view: string): Promise<void> {
-    const lane = this.#commitPending(view);
-    return this.#thread.unlessStalled(() => this.#thread.call(lane, 'verify', [view]), STALL_MS);
+    const priority = this.#commitPending(view);
+    return this.#thread.unlessStalled(() => this.#thread.call(priority, 'verify', [view]), STALL_MS);
   }
 
   /** Resolves once everything so far is on disk. */
@@ -193,19 +194,19 @@ export class Store {
     this.#thread.stop();
   }
 
-  #laneOf(view: string): Priority {
+  #priorityOf(view: string): Priority {
     return this.#listener?.isVital?.(view) ? 'vital' : 'other';
   }
 
-  /** Sends the view's waiting writes ahead of whatever its lane is asked next. */
+  /** Sends the view's waiting writes ahead of whatever its priority is asked next. */
   #commitPending(view: string): Priority {
-    const lane = this.#laneOf(view);
-    if (this.#batches[lane].views.has(view)) void this.#commit(lane);
-    return lane;
+    const priority = this.#priorityOf(view);
+    if (this.#batches[priority].views.has(view)) void this.#commit(priority);
+    return priority;
   }
 
-  async #flush(lane: Priority): Promise<void> {
-    const failure = await this.#thread.unlessStalled(() => this.#commitNext(lane), STALL_MS);
+  async #flush(priority: Priority): Promise<void> {
+    const failure = await this.#thread.unlessStalled(() => this.#commitNext(priority), STALL_MS);
     if (failure) throw failure;
   }
 
@@ -215,12 +216,12 @@ export class Store {
   }
 
   #restart(view: string, pending: PendingView): void {
-    const lane = this.#laneOf(view);
-    const { views } = this.#batches[lane];
+    const priority = this.#priorityOf(view);
+    const { views } = this.#batches[priority];
     const superseded = views.get(view)?.listing;
     if (superseded) this.#discard(view, superseded.id);
     views.set(view, pending);
-    this.#schedule(lane);
+    this.#schedule(priority);
   }
 
   #giveUp(view: string): void {
@@ -238,7 +239,7 @@ export class Store {
     const bytes = packed.byteLength + 1024;
     this.#backlogBytes += bytes;
     this.#thread
-      .call(this.#laneOf(view), 'stage', [id, view, packed, part], [packed])
+      .call(this.#priorityOf(view), 'stage', [id, view, packed, part], [packed])
       .catch((error) => this.#report(error))
       .finally(() => {
         this.#backlogBytes -= bytes;
@@ -246,46 +247,46 @@ export class Store {
   }
 
   #discard(view: string, listing: number): void {
-    this.#thread.call(this.#laneOf(view), 'discard', [listing]).catch((error) => this.#report(error));
+    this.#thread.call(this.#priorityOf(view), 'discard', [listing]).catch((error) => this.#report(error));
   }
 
-  #schedule(lane: Priority, now = false): void {
-    if (now && !this.#thread.busy) void this.#commit(lane);
-    else this.#batches[lane].timer ??= setTimeout(() => void this.#commitNext(lane), COMMIT_DELAY_MS);
+  #schedule(priority: Priority, now = false): void {
+    if (now && !this.#thread.busy) void this.#commit(priority);
+    else this.#batches[priority].timer ??= setTimeout(() => void this.#commitNext(priority), COMMIT_DELAY_MS);
   }
 
   /** All who ask while a commit is under way share the one after it, so many cost no more syncs than one. */
-  async #commitNext(lane: Priority): Promise<unknown> {
-    await this.#batches[lane].committing;
-    return this.#commit(lane);
+  async #commitNext(priority: Priority): Promise<unknown> {
+    await this.#batches[priority].committing;
+    return this.#commit(priority);
   }
 
   /** Resolves to what went wrong, if anything did. */
-  #commit(lane: Priority): Promise<unknown> {
-    const batch = this.#batches[lane];
+  #commit(priority: Priority): Promise<unknown> {
+    const batch = this.#batches[priority];
     clearTimeout(batch.timer);
     batch.timer = undefined;
-    const waiting = batch.views.size > 0 || (lane === 'vital' && this.#records.size > 0);
-    if (waiting && !this.#guest) batch.committing = this.#send(lane);
+    const waiting = batch.views.size > 0 || (priority === 'vital' && this.#records.size > 0);
+    if (waiting && !this.#guest) batch.committing = this.#send(priority);
     return batch.committing;
   }
 
-  async #send(lane: Priority): Promise<unknown> {
-    const batch = this.#batches[lane];
-    const keys = lane === 'vital' ? [...this.#records] : [];
+  async #send(priority: Priority): Promise<unknown> {
+    const batch = this.#batches[priority];
+    const keys = priority === 'vital' ? [...this.#records] : [];
     const records = keys.map(([, [table, key]]): TableRecord => [table, key, this.table(table).get(key)]);
     const views = [...batch.views].map(([id, { head, listing, events }]): ViewWrite => {
       return { id, head, listing, events: events.length > 0 ? pack(events).buffer : undefined };
     });
     const { bytes } = batch;
     // Until the file is open they stay noted, so that what the last run left does not overwrite them.
-    if (this.#opened && lane === 'vital') this.#records = new Map();
+    if (this.#opened && priority === 'vital') this.#records = new Map();
     batch.views = new Map();
     batch.bytes = 0;
     this.#backlogBytes += bytes;
     try {
       const buffers = views.flatMap(({ events }) => events ?? []);
-      const { storedBytes, lost } = await this.#thread.call(lane, 'commit', [records, views], buffers);
+      const { storedBytes, lost } = await this.#thread.call(priority, 'commit', [records, views], buffers);
       for (const [id, size] of storedBytes) this.#listener?.stored(id, size);
       for (const id of lost) this.#listener?.lost(id, new Error('it is damaged, or too large'));
       if (this.problem) this.#recover();
@@ -309,10 +310,10 @@ export class Store {
       return;
     }
     try {
-      const snapshot = await this.#thread.call('other', 'check', [this.#listener?.canRefill() ?? false]);
+      const snapshot = await this.#thread.call('other', 'check', [this.#listener?.canRefill() ?? true]);
       if (snapshot) this.#adopt(snapshot);
       // Only a write shows that the disk takes writes again.
-      if (this.problem) this.table<number>('store').set('probe', Date.now());
+      if (this.problem) this.table<number>('store').set('probe', 1);
     } catch (error) {
       this.#report(error);
     }

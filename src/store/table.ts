@@ -1,3 +1,20 @@
+/** As much of the store as a part needs that keeps only small records, and can do without a disk. */
+export interface Tables {
+  table<T>(name: string): Records<T>;
+  /** Resolves once the tables are on disk as they are now. */
+  flushVital?(): Promise<void>;
+}
+
+export type Records<T> = Map<string, T> & Partial<Pick<Table<T>, 'onRestore'>>;
+
+/** Tables that last only as long as their user. */
+export const NO_TABLES: Tables = { table: () => new Map() };
+
+/** Bounds a table, which has to stay a Map to be saved. */
+export function dropOldest(table: Map<string, unknown>, max: number): void {
+  if (table.size > max) table.delete(table.keys().next().value as string);
+}
+
 /** A Map of small JSON values that the store writes behind. After changing a value, `set` it again. */
 export class Table<T> extends Map<string, T> {
   readonly #changed: (key: string) => void;

@@ -1,12 +1,13 @@
 import { createRequire } from 'node:module';
 import { Worker } from 'node:worker_threads';
+import type { Clock } from '../base/clock.ts';
 import type { Calls, Priority, Reply, StoreOptions } from './protocol.ts';
 import { DamageError } from './seal.ts';
 
 interface Waiting {
   /** Only until the call has gone to the worker. */
   post: (() => void) | undefined;
-  /** No later call of its lane goes to the worker before this one is answered. */
+  /** No later call of its priority goes to the worker before this one is answered. */
   readonly exclusive: boolean;
   resolve(result: never): void;
   reject(error: Error): void;
@@ -23,11 +24,13 @@ export class StallError extends Error {
 /** Calls into the worker that owns the disk. One that dies is started again by the next call. */
 export class DiskThread {
   readonly #options: StoreOptions;
+  readonly #clock: Clock;
   readonly #waiting: Record<Priority, Waiting[]> = { vital: [], other: [] };
   #worker: Worker | undefined;
   #heardAt = 0;
 
-  constructor(options: StoreOptions) {
+  constructor(options: StoreOptions, clock: Clock) {
+    this.#clock = clock;
     this.#options = options;
   }
 
@@ -37,27 +40,27 @@ export class DiskThread {
 
   /** For how many milliseconds the worker has had work and made no progress. A long queue alone does not count. */
   get silence(): number {
-    return this.busy ? performance.now() - this.#heardAt : 0;
+    return this.busy ? this.#clock.now() - this.#heardAt : 0;
   }
 
   /** Pods' views are read one at a time, or the worker would fill memory faster than this thread takes them. */
   call<Name extends keyof Calls>(
-    lane: Priority,
+    priority: Priority,
     name: Name,
     args: Parameters<Calls[Name]>,
     transfer: ArrayBuffer[] = [],
   ): Promise<ReturnType<Calls[Name]>> {
     return new Promise((resolve, reject) => {
-      if (!this.busy) this.#heardAt = performance.now();
+      if (!this.busy) this.#heardAt = this.#clock.now();
       const post = (): void => {
         this.#worker ??= this.#start();
-        this.#worker.postMessage([lane, name, ...args], transfer);
+        this.#worker.postMessage([priority, name, ...args], transfer);
       };
-      const last = this.#waiting[lane].at(-1);
+      const last = this.#waiting[priority].at(-1);
       const held = last?.exclusive || last?.post !== undefined;
       if (!held) post();
-      const exclusive = lane === 'other' && name === 'read';
-      this.#waiting[lane].push({ post: held ? post : undefined, exclusive, resolve, reject });
+      const exclusive = priority === 'other' && name === 'read';
+      this.#waiting[priority].push({ post: held ? post : undefined, exclusive, resolve, reject });
     });
   }
 
@@ -84,10 +87,10 @@ export class DiskThread {
   }
 
   #answered(reply: Exclude<Reply, 'progress'>): void {
-    const waiting = this.#waiting[reply.lane].shift();
+    const waiting = this.#waiting[reply.priority].shift();
     if ('error' in reply) waiting?.reject(new (reply.damage ? DamageError : Error)(reply.error));
     else waiting?.resolve(reply.result as never);
-    for (const held of waiting?.exclusive ? this.#waiting[reply.lane] : []) {
+    for (const held of waiting?.exclusive ? this.#waiting[reply.priority] : []) {
       held.post?.();
       held.post = undefined;
       if (held.exclusive) break;
@@ -102,7 +105,7 @@ export class DiskThread {
     });
     let failure = new Error('the store is closed');
     worker.on('message', (reply: Reply) => {
-      this.#heardAt = performance.now();
+      this.#heardAt = this.#clock.now();
       if (reply !== 'progress') this.#answered(reply);
     });
     worker.on('error', (error) => {
@@ -110,7 +113,8 @@ export class DiskThread {
     });
     worker.on('exit', () => {
       this.#worker = undefined;
-      for (const waiting of Object.values(this.#waiting).flatMap((lane) => lane.splice(0))) waiting.reject(failure);
+      for (const waiting of Object.values(this.#waiting).flatMap((priority) => priority.splice(0)))
+        waiting.reject(failure);
     });
     return worker;
   }

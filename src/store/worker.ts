@@ -1,4 +1,5 @@
 import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from 'node:worker_threads';
+import { SYSTEM_CLOCK } from '../base/clock.ts';
 import { isDamage } from './database.ts';
 import { Disk } from './disk.ts';
 import type { Call, Priority, Reply, ViewLog } from './protocol.ts';
@@ -13,7 +14,7 @@ let reportedAt = 0;
 
 const disk = new Disk(workerData, {
   isWanted(): boolean {
-    if (performance.now() - reportedAt > PROGRESS_MS) send('progress');
+    if (SYSTEM_CLOCK.now() - reportedAt > PROGRESS_MS) send('progress');
     receive();
     return running === 'other' && queues.vital.length > 0;
   },
@@ -39,22 +40,22 @@ function receive(): void {
 }
 
 /** Large buffers go back with the reply: the other thread collects garbage sooner. */
-function answer([lane, name, ...args]: Call): void {
+function answer([priority, name, ...args]: Call): void {
   let reply: Reply;
   const buffers = args.filter((arg) => arg instanceof ArrayBuffer);
-  running = lane;
+  running = priority;
   try {
     const result: unknown = Reflect.apply(disk[name], disk, args);
     if (name === 'read') buffers.push((result as ViewLog).entries);
-    reply = { lane, result };
+    reply = { priority, result };
   } catch (error) {
-    reply = { lane, error: (error as Error).message, damage: isDamage(error) };
+    reply = { priority, error: (error as Error).message, damage: isDamage(error) };
   }
   running = 'other';
   send(reply, buffers);
 }
 
 function send(reply: Reply, buffers?: ArrayBuffer[]): void {
-  reportedAt = performance.now();
+  reportedAt = SYSTEM_CLOCK.now();
   port.postMessage(reply, buffers);
 }

@@ -1,12 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { findUnacknowledged } from '../base/net.ts';
 import type { Credential } from '../kube/credentials.ts';
+import { isLongRunning } from '../kube/request.ts';
 import type { Dialer } from './dialer.ts';
-import { Exchange, isLongRunning, type Outgoing } from './exchange.ts';
+import { Exchange, type Outgoing } from './exchange.ts';
 import { Prober, TICK_MS } from './prober.ts';
-import { Route } from './route.ts';
-import { findUnacknowledged } from './unacknowledged.ts';
+import { Transport } from './transport.ts';
 
-/** Above the round trip of a slow link. With a probe's patience it stays under 5 s. */
+/** Above the round trip of a slow link. With a probe's timeout it stays under 5 s. */
 const SUSPECT_MS = 1400;
 /** A read that an old connection has not got to the server in this time tries a new one. */
 const STALE_MS = 6000;
@@ -20,10 +21,10 @@ export class ApiServer {
   /** Why no new connection can be opened, while those that are open still work. */
   dialProblem: string | undefined;
   readonly #owed = new Set<Exchange>();
-  readonly #bare: Route;
-  #node: Route;
+  readonly #bare: Transport;
+  #node: Transport;
   /** Also those of earlier certificates, whose watches run to their end. */
-  #routes: Route[];
+  #transports: Transport[];
   #received = 0;
   /** Milliseconds since any connection received anything, while somebody waited. */
   #quiet = 0;
@@ -32,9 +33,9 @@ export class ApiServer {
 
   constructor(dialer: Dialer) {
     this.dialer = dialer;
-    this.#bare = this.#newRoute({});
-    this.#node = this.#newRoute({});
-    this.#routes = [this.#bare, this.#node];
+    this.#bare = this.#newTransport({});
+    this.#node = this.#newTransport({});
+    this.#transports = [this.#bare, this.#node];
     this.prober = new Prober(dialer, () => this.#node.identity);
   }
 
@@ -47,12 +48,12 @@ export class ApiServer {
   send(outgoing: Outgoing, credential: Credential | undefined): Exchange {
     if (credential && credential.cert !== this.#node.identity.credential.cert) {
       this.#node.renew();
-      this.#node = this.#newRoute(credential);
-      this.#routes = [...this.#routes.filter((old) => old === this.#bare || old.hasWatches), this.#node];
+      this.#node = this.#newTransport(credential);
+      this.#transports = [...this.#transports.filter((old) => old === this.#bare || old.hasWatches), this.#node];
     }
     const exchange = new Exchange(outgoing, this.#owed);
     this.#unanswered = true;
-    this.#routeOf(credential).send(exchange, this.dialProblem !== undefined || outgoing.after?.sent === false);
+    this.#transportOf(credential).send(exchange, this.dialProblem !== undefined || outgoing.after?.sent === false);
     return exchange;
   }
 
@@ -69,9 +70,9 @@ export class ApiServer {
       if (exchange.silence < SUSPECT_MS) continue;
       // The longer a slow request has run on a server that answers probes, the rarer they get.
       suspect ||= this.#quiet >= Math.max(SUSPECT_MS, exchange.silence / 3);
-      if (exchange.silence === SUSPECT_MS) for (const route of this.#routes) route.verify();
+      if (exchange.silence === SUSPECT_MS) for (const transport of this.#transports) transport.verify();
       overdue ||= exchange.silence === STALE_MS && mayBeStale(exchange);
-      if (!up || exchange.silence >= patienceFor(exchange)) exchange.fail(new Error('no answer'));
+      if (!up || exchange.silence >= timeoutFor(exchange)) exchange.fail(new Error('no answer'));
     }
     if (overdue) void this.#failUnacknowledged();
     if (!this.awaited) this.#quiet = 0;
@@ -80,17 +81,17 @@ export class ApiServer {
 
   /** Where one idle connection has died unnoticed, so have the others. */
   renew(credential: Credential | undefined): void {
-    if (this.dialProblem === undefined) this.#routeOf(credential).renew();
+    if (this.dialProblem === undefined) this.#transportOf(credential).renew();
   }
 
-  /** Whether the server can be heard within `patience`, and be sent requests, over connections that are open now. */
-  async answersOnOpenConnections(patience: number): Promise<boolean> {
-    const routes = [this.#bare, this.#node];
-    const isOpen = (): boolean => routes.some((route) => route.isOpen);
+  /** Whether the server can be heard within `timeoutMs`, and be sent requests, over connections that are open now. */
+  async answersOnOpenConnections(timeoutMs: number): Promise<boolean> {
+    const transports = [this.#bare, this.#node];
+    const isOpen = (): boolean => transports.some((transport) => transport.isOpen);
     if (!isOpen()) return false;
     const before = [...this.dialer.heard()];
-    for (const route of routes) route.solicit(AbortSignal.timeout(patience));
-    for (let waited = 0; waited < patience && before.some(([socket]) => !socket.destroyed); waited += TICK_MS) {
+    for (const transport of transports) transport.solicit(AbortSignal.timeout(timeoutMs));
+    for (let waited = 0; waited < timeoutMs && before.some(([socket]) => !socket.destroyed); waited += TICK_MS) {
       await sleep(TICK_MS, undefined, { ref: false });
       // A server that is shutting down is heard too, but takes no more requests.
       if (isOpen() && before.some(([socket, bytes]) => !socket.destroyed && socket.bytesRead > bytes)) return true;
@@ -109,7 +110,7 @@ export class ApiServer {
   abandon(reason: Error): void {
     this.dialProblem = undefined;
     for (const exchange of this.#owed) if (!exchange.sent || exchange.silence >= SUSPECT_MS) exchange.fail(reason);
-    for (const route of this.#routes) route.abandon(reason);
+    for (const transport of this.#transports) transport.abandon(reason);
   }
 
   close(): void {
@@ -119,9 +120,9 @@ export class ApiServer {
     this.dialer.close(reason);
   }
 
-  #newRoute(credential: Credential): Route {
+  #newTransport(credential: Credential): Transport {
     // HTTP/1.1 has no PING, but what has silenced one connection has most likely silenced the others.
-    return new Route(this.dialer, credential, () => this.#failStale(({ silence }) => silence >= SUSPECT_MS));
+    return new Transport(this.dialer, credential, () => this.#failStale(({ silence }) => silence >= SUSPECT_MS));
   }
 
   async #failUnacknowledged(): Promise<void> {
@@ -135,16 +136,16 @@ export class ApiServer {
     }
   }
 
-  #routeOf(credential: Credential | undefined): Route {
+  #transportOf(credential: Credential | undefined): Transport {
     return credential ? this.#node : this.#bare;
   }
 }
 
 /** A read that has had no answer on an old connection, and would be sent again if it failed. */
 function mayBeStale({ outgoing, reused, status }: Exchange): boolean {
-  return reused && status === 0 && outgoing.impatient === true;
+  return reused && status === 0 && outgoing.retriable === true;
 }
 
-function patienceFor({ outgoing: { upgrade, request } }: Exchange): number {
+function timeoutFor({ outgoing: { upgrade, request } }: Exchange): number {
   return upgrade || (isLongRunning(request) && request.verb !== 'watch') ? Infinity : STALLED_MS;
 }

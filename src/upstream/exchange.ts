@@ -1,13 +1,13 @@
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import type { ApiRequest, ApiResponse, Headers } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Headers, HOP_BY_HOP } from '../kube/handler.ts';
+import { isLongRunning } from '../kube/request.ts';
 import { ConnectionError, StatusError } from '../kube/status.ts';
 
 /** An answer up to this size is handed on whole. Past it, this much may wait for a slow reader. */
 const HELD_BYTES = 64 << 10;
 /** What one stalled answer can make its connection hold, and what one busy watch can have under way. */
 export const STREAM_WINDOW = 256 << 10;
-const HOP_BY_HOP = ['connection', 'keep-alive', 'transfer-encoding', 'trailer', 'upgrade'];
 const NO_BYTES = Buffer.alloc(0);
 
 /** A request as it goes upstream. */
@@ -18,7 +18,7 @@ export interface Outgoing {
   /** The protocol to switch to. */
   readonly upgrade?: string;
   /** It will be sent again if this attempt is given up. */
-  readonly impatient?: boolean;
+  readonly retriable?: boolean;
   /** The server has accepted its credentials before, and so will not close a shared connection because of them. */
   readonly accepted?: boolean;
   /** The attempt before this one, which failed. */
@@ -39,11 +39,6 @@ export interface Flow {
   pause(): void;
   resume(): void;
   abort(reason: Error): void;
-}
-
-/** Whether the answer may rightly stay silent for any length of time. */
-export function isLongRunning({ verb, target }: ApiRequest): boolean {
-  return verb === 'watch' || target?.subresource === 'log' || target?.subresource === 'proxy';
 }
 
 /**
@@ -122,7 +117,7 @@ export class Exchange implements AsyncIterableIterator<Buffer> {
   onResponseStart(_flow: Flow, status: number, headers: Record<string, string | string[] | undefined>): void {
     this.silence = 0;
     if (status < 200) return;
-    for (const name of HOP_BY_HOP) if (name in headers) delete headers[name];
+    for (const name in headers) if (HOP_BY_HOP.has(name)) delete headers[name];
     this.status = status;
     this.#headers = headers;
     if (status < 300 && isLongRunning(this.outgoing.request)) {

@@ -1,17 +1,21 @@
+import type { Clock } from '../base/clock.ts';
+
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /** A watch's time: it ends when the client leaves, at `timeoutSeconds`, or when told to. */
 export class Lifetime {
   readonly #client: AbortSignal;
   readonly #ending = new AbortController();
+  readonly #clock: Clock;
   readonly #deadline: number;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(client: AbortSignal, timeoutSeconds: number) {
+  constructor(client: AbortSignal, timeoutSeconds: number, clock: Clock) {
     client.throwIfAborted();
     client.addEventListener('abort', this);
     this.#client = client;
-    this.#deadline = performance.now() + (timeoutSeconds * 1000 || Number.POSITIVE_INFINITY);
+    this.#clock = clock;
+    this.#deadline = clock.now() + (timeoutSeconds * 1000 || Number.POSITIVE_INFINITY);
   }
 
   get signal(): AbortSignal {
@@ -20,7 +24,7 @@ export class Lifetime {
 
   /** In milliseconds; infinite without a timeout. */
   get remaining(): number {
-    return this.#deadline - performance.now();
+    return this.#deadline - this.#clock.now();
   }
 
   get timedOut(): boolean {

@@ -1,4 +1,7 @@
 import { randomInt } from 'node:crypto';
+import { backOff } from '../base/back-off.ts';
+import type { Clock } from '../base/clock.ts';
+import { Notifier } from '../base/notifier.ts';
 import type { Log } from '../base/telemetry.ts';
 import type { Link } from '../kube/handler.ts';
 import { UnreachableError } from '../kube/status.ts';
@@ -6,7 +9,7 @@ import type { ApiServer } from './api-server.ts';
 import type { LinkOptions } from './link-options.ts';
 import { DialError, TICK_MS } from './prober.ts';
 
-const FIRST_PROBE_MS = 100;
+const PROBES = { firstMs: 100, factor: 1.5, jitter: 0.3 };
 /** While another server carries the traffic, a dead one can wait. */
 const STANDBY_PROBE_MS = 30_000;
 /** A server that is starting answers 403 until it has read its roles, then 500. One that stays so is used anyway. */
@@ -25,34 +28,32 @@ interface Health {
 }
 
 /** Which servers are up. They are taken to be until one fails or leaves a request unanswered, and only then probed. */
-export class ServerLink implements Link {
+export class ServerLink extends Notifier<[online: boolean]> implements Link {
   online = true;
   outages = 0;
   probes = 0;
-  since = new Date();
+  since: number;
   /** What a request gets while no server is up. */
   offline = new UnreachableError('no server is known');
   readonly health: readonly Health[];
 
   readonly #options: LinkOptions;
   readonly #log: Log;
-  readonly #listeners = new Set<(online: boolean) => void>();
+  readonly #clock: Clock;
   /** Differs between nodes, so that a fleet's watches spread over the servers. */
   #home: number;
   #turn = 0;
   #ticker: NodeJS.Timeout | undefined;
   #closed = false;
 
-  constructor(servers: readonly ApiServer[], options: LinkOptions, log: Log) {
+  constructor(servers: readonly ApiServer[], options: LinkOptions, log: Log, clock: Clock) {
+    super();
+    this.#clock = clock;
+    this.since = clock.date();
     this.health = servers.map((server) => ({ server }));
     this.#options = options;
     this.#log = log;
     this.#home = options.lbMode === 'priority' ? 0 : randomInt(servers.length);
-  }
-
-  onChange(listener: (online: boolean) => void): () => void {
-    this.#listeners.add(listener);
-    return (): void => void this.#listeners.delete(listener);
   }
 
   /** A server that is up, other than `failed` where there is a choice. Watches keep to one, to share connections. */
@@ -129,17 +130,17 @@ export class ServerLink implements Link {
 
   #probe({ server }: Health, connectShare = 1): Promise<number | Error> {
     this.probes++;
-    const patience = this.#options.heartbeatTimeoutSeconds * 1000;
-    return server.prober.probe(patience, patience * connectShare);
+    const timeoutMs = this.#options.heartbeatTimeoutSeconds * 1000;
+    return server.prober.probe(timeoutMs, timeoutMs * connectShare);
   }
 
   /** Probes. Where the probe gets no connection, `alive` says that the server answers on those that are open. */
   async #examine(health: Health, connectShare: number): Promise<{ result: number | Error; alive: boolean }> {
-    const patience = this.#options.heartbeatTimeoutSeconds * 1000;
+    const timeoutMs = this.#options.heartbeatTimeoutSeconds * 1000;
     let asking: Promise<boolean> | undefined;
-    const askOpen = (): Promise<boolean> => (asking ??= health.server.answersOnOpenConnections((patience * 2) / 3));
+    const askOpen = (): Promise<boolean> => (asking ??= health.server.answersOnOpenConnections((timeoutMs * 2) / 3));
     // They are asked while a slow probe still runs, so that a silent link is known no later for it.
-    const timer = setTimeout(askOpen, patience / 3).unref();
+    const timer = setTimeout(askOpen, timeoutMs / 3).unref();
     const result = await this.#probe(health, connectShare);
     clearTimeout(timer);
     return { result, alive: result instanceof DialError && (isOwnShortage(result) || (await askOpen())) };
@@ -180,17 +181,17 @@ export class ServerLink implements Link {
     let answeringSince: number | undefined;
     let took = 0;
     for (let round = 0; successes < this.#options.heartbeatHealthyThreshold; round++) {
-      const longest = Math.max(this.#options.heartbeatIntervalSeconds * 1000, this.online ? STANDBY_PROBE_MS : 0);
-      const gap = Math.min(longest, FIRST_PROBE_MS * 1.5 ** round) * (0.7 + 0.3 * Math.random());
+      const longestMs = Math.max(this.#options.heartbeatIntervalSeconds * 1000, this.online ? STANDBY_PROBE_MS : 0);
+      const gap = backOff({ ...PROBES, longestMs }, round + 1);
       await new Promise<void>((resolve) => {
         health.wake = resolve;
         setTimeout(resolve, Math.max(0, gap - took)).unref();
       });
       if (this.#closed) return;
-      const start = performance.now();
+      const start = this.#clock.now();
       const result = await this.#probe(health);
       if (this.#closed) return;
-      took = performance.now() - start;
+      took = this.#clock.now() - start;
       if (typeof result === 'number') {
         if (answeringSince === undefined) round = 0;
         answeringSince ??= start;
@@ -218,14 +219,14 @@ export class ServerLink implements Link {
       return;
     }
     this.online = online;
-    this.since = new Date();
+    this.since = this.#clock.date();
     if (online) this.#log.info({ server }, 'the link is up');
     else {
       this.outages++;
       this.#log.warn({ server, reason: problem }, 'the link is down');
       for (const other of this.health) other.wake?.();
     }
-    for (const listener of [...this.#listeners]) listener(online);
+    this.notify(online);
   }
 }
 

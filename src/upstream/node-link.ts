@@ -1,3 +1,4 @@
+import { Notifier } from '../base/notifier.ts';
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
 import type { Link } from '../kube/handler.ts';
 
@@ -10,13 +11,12 @@ const RECHECK_MS = 3000;
  * The link as the node has it: online while a server is up and the node's credentials can work. It stands between the
  * credentials and their users, and so learns from every request.
  */
-export class NodeLink implements Link, CredentialSource {
+export class NodeLink extends Notifier<[online: boolean]> implements Link, CredentialSource {
   online = true;
 
   readonly #servers: Link;
   readonly #credentials: CredentialSource;
   readonly #isRefused: () => Promise<boolean>;
-  readonly #listeners = new Set<(online: boolean) => void>();
   #present = true;
   #refused = false;
   #confirming = false;
@@ -26,16 +26,17 @@ export class NodeLink implements Link, CredentialSource {
 
   /** `isRefused` asks the server itself, since a 401 may also be a pod's or an aggregated API's. */
   constructor(servers: Link, credentials: CredentialSource, isRefused: () => Promise<boolean>) {
+    super();
     this.#servers = servers;
     this.#credentials = credentials;
     this.#isRefused = isRefused;
     servers.onChange(() => this.#update());
   }
 
-  onChange(listener: (online: boolean) => void): () => void {
-    this.#listeners.add(listener);
+  override onChange(listener: (online: boolean) => void): () => void {
+    const stop = super.onChange(listener);
     this.#update();
-    return (): void => void this.#listeners.delete(listener);
+    return stop;
   }
 
   current(): Credential | Promise<Credential> {
@@ -93,11 +94,11 @@ export class NodeLink implements Link, CredentialSource {
     const online = this.#servers.online && this.#present && !this.#refused;
     if (online === this.online) return;
     this.online = online;
-    for (const listener of [...this.#listeners]) listener(online);
+    this.notify(online);
   }
 
   #watchCredentials(): void {
-    if (!this.#closed && (this.#listeners.size > 0 || !this.#present)) {
+    if (!this.#closed && (this.isHeard || !this.#present)) {
       this.#poller ??= setInterval(() => this.poll(), POLL_MS).unref();
     } else if (this.#poller) {
       clearInterval(this.#poller);

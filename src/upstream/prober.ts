@@ -45,8 +45,8 @@ export class Prober {
     this.#pool = new Pool(dialer.url.origin, (signal) => dialer.dial(identity(), ['http/1.1'], signal, onStep));
   }
 
-  /** The status that the server answers with, or why it does not: an error, or `patience` without a byte from it. */
-  async probe(patience: number, untilConnected = patience): Promise<number | Error> {
+  /** The status that the server answers with, or why it does not: an error, or `timeoutMs` without a byte from it. */
+  async probe(timeoutMs: number, untilConnected = timeoutMs): Promise<number | Error> {
     clearTimeout(this.#idle);
     const exchange = probeExchange(this.#dialer, AbortSignal.timeout(TIMEOUT_MS));
     let heard = this.#dialer.bytes().received;
@@ -56,7 +56,7 @@ export class Prober {
       const { received } = this.#dialer.bytes();
       this.#silence = received === heard ? this.#silence + TICK_MS : 0;
       heard = received;
-      const limit = this.#connected ? patience : untilConnected;
+      const limit = this.#connected ? timeoutMs : untilConnected;
       if (this.#silence >= limit) exchange.fail(new Error(`no answer for ${limit / 1000}s`));
     }, TICK_MS).unref();
     try {
@@ -68,7 +68,7 @@ export class Prober {
     } catch (error) {
       this.#pool.drop();
       // An old connection's end says nothing about the server.
-      if (exchange.reused && this.#silence < patience) return this.probe(patience);
+      if (exchange.reused && this.#silence < timeoutMs) return this.probe(timeoutMs);
       const cause = ((error as Error).cause ?? error) as Error;
       return exchange.sent ? cause : new DialError(cause.message, { cause });
     } finally {

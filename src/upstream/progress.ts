@@ -1,5 +1,5 @@
+import { compareVersions, namesVersion } from '../kube/query.ts';
 import type { ReadOptions } from '../kube/request.ts';
-import { compareVersions, namesVersion } from '../kube/resource-version.ts';
 import type { Meta, RawObject } from '../wire/raw-object.ts';
 import { bookmark, endsInitialEvents, WatchEvent } from '../wire/watch.ts';
 

@@ -3,7 +3,7 @@ import { request } from 'node:http';
 import { BlockList, isIP, type Socket } from 'node:net';
 import { urlToHttpOptions } from 'node:url';
 import { addressOf, type HostPort } from '../base/net.ts';
-import { SettingError } from '../kube/setting-error.ts';
+import { SettingError } from '../base/setting-error.ts';
 
 /** The proxy that kubelet would use for this server: the kubeconfig's, else by `HTTPS_PROXY` and `NO_PROXY`. */
 export function proxyFor(server: URL, configured: string | undefined, env: NodeJS.ProcessEnv): URL | undefined {

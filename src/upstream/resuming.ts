@@ -1,4 +1,6 @@
-import { aheadOfServer, latestVersion } from '../client/relist.ts';
+import { backOff } from '../base/back-off.ts';
+import type { Clock } from '../base/clock.ts';
+import { aheadOfServer, LatestVersions, latestVersion } from '../client/relist.ts';
 import { readBody } from '../kube/body.ts';
 import {
   type ApiRequest,
@@ -17,10 +19,10 @@ import { expiredEvent, readStatus, UnreadableEvent, WatchBody, type WatchEvent, 
 import { initialEventsAgain, unlessRefused } from './initial-events.ts';
 import { Lifetime } from './lifetime.ts';
 import { Progress } from './progress.ts';
-import { Versions } from './versions.ts';
 
-const FIRST_RETRY_MS = 100;
-const LONGEST_RETRY_MS = 3000;
+const RETRIES = { firstMs: RETURN_SPREAD_MS / 4, longestMs: 3000, jitter: 1 };
+/** The wait after this many is up to `RETURN_SPREAD_MS`. */
+const RETRIES_AT_RETURN = 3;
 /**
  * A server that has just started turns watches away until its cache is filled, and a connection can break. After this
  * many attempts in a row that bring nothing while the link is up, the client hears of it.
@@ -33,11 +35,11 @@ const SERVER_TIMEOUT_MS = 30 * 60_000;
 /** Newer servers end the initial events of every watch with a bookmark. This is how long it is waited for. */
 const MARKER_MS = 100;
 
-export function resuming(link: Link, nodeLink: Link): Stage {
+export function resuming(link: Link, nodeLink: Link, clock: Clock): Stage {
   return (next) => {
-    const versions = new Versions(next, link);
+    const versions = new LatestVersions(next, link, clock);
     const watch: Handler = async (request) =>
-      new Watch(request, next, request.caller.kind === 'node' ? nodeLink : link, versions).start();
+      new Watch(request, next, request.caller.kind === 'node' ? nodeLink : link, versions, clock).start();
     return (request) => (request.verb === 'watch' ? watch(request) : next(request));
   };
 }
@@ -48,17 +50,18 @@ class Watch {
   readonly #request: ApiRequest;
   readonly #next: Handler;
   readonly #link: Link;
-  readonly #versions: Versions;
+  readonly #versions: LatestVersions;
+  readonly #clock: Clock;
   readonly #progress: Progress;
   readonly #life: Lifetime;
   #encoding: Encoding;
-  /** The longest that the next attempt waits. */
-  #backOff = 0;
+  #retries = 0;
   #failures = 0;
   #cut = false;
 
-  constructor(request: ApiRequest, next: Handler, link: Link, versions: Versions) {
-    this.#life = new Lifetime(request.signal, request.options.timeoutSeconds);
+  constructor(request: ApiRequest, next: Handler, link: Link, versions: LatestVersions, clock: Clock) {
+    this.#clock = clock;
+    this.#life = new Lifetime(request.signal, request.options.timeoutSeconds, clock);
     this.#request = { ...request, signal: this.#life.signal };
     this.#next = next;
     this.#link = link;
@@ -90,7 +93,7 @@ class Watch {
     const life = this.#life;
     try {
       for (let body: WatchBody | undefined = first; body?.encoding === this.#encoding; ) {
-        const openedAt = performance.now();
+        const openedAt = this.#clock.now();
         let lost = false;
         let refused = false;
         // From bytes that are no events there is no position to resume at.
@@ -118,12 +121,12 @@ class Watch {
         }
         if (unreadable) return;
         // A server that is shutting down ends its watches as cleanly as one whose time is up.
-        const lostAt = performance.now();
+        const lostAt = this.#clock.now();
         const due = Number.isFinite(life.remaining) ? life.remaining < 1000 : lostAt - openedAt >= SERVER_TIMEOUT_MS;
         if (!lost && (due || (!refused && this.#failures++ >= MAX_FAILURES))) return;
-        if (lostAt - openedAt > LONGEST_RETRY_MS) this.#backOff = 0;
+        if (lostAt - openedAt > RETRIES.longestMs) this.#retries = 0;
         this.#cut = true;
-        this.#slowDown();
+        this.#retries++;
         // A refusal ends the watch. The client asks again, with its newest token, and gets the server's own answer.
         body = frameWatch(await this.#persist(() => this.#reopen(lostAt)))?.body;
         life.enforce(TIMEOUT_GRACE_MS);
@@ -149,14 +152,14 @@ class Watch {
   /** Repeats an attempt until a server answers it, or the watch ends. */
   async #persist(attempt: () => Promise<ApiResponse>): Promise<ApiResponse> {
     this.#life.enforce(0);
-    for (; ; this.#slowDown()) {
+    for (; ; this.#retries++) {
       if (!this.#link.online) {
         await this.#life.until((done) => this.#link.onChange(done));
-        this.#backOff = RETURN_SPREAD_MS;
+        this.#retries = RETRIES_AT_RETURN;
         this.#failures = 0;
       }
       await this.#life.until((done) => {
-        const timer = setTimeout(done, Math.random() * this.#backOff);
+        const timer = setTimeout(done, backOff(RETRIES, this.#retries));
         return (): void => clearTimeout(timer);
       });
       try {
@@ -167,10 +170,6 @@ class Watch {
         if (!this.#mayOutlast(error)) throw error;
       }
     }
-  }
-
-  #slowDown(): void {
-    this.#backOff = Math.min(Math.max(this.#backOff * 2, FIRST_RETRY_MS), LONGEST_RETRY_MS);
   }
 
   #mayRetry(code: number): boolean {

@@ -3,16 +3,16 @@ import { LRUCache } from 'lru-cache';
 import { Tally } from '../base/telemetry.ts';
 import type { Credential, CredentialSource } from '../kube/credentials.ts';
 import { type ApiRequest, type Headers, header } from '../kube/handler.ts';
-import { qualifiedName } from '../kube/request.ts';
+import { isLongRunning, qualifiedName } from '../kube/request.ts';
 import { ConnectionError, UnreachableError } from '../kube/status.ts';
 import { inflateResponse } from '../wire/framing.ts';
 import type { ApiServer } from './api-server.ts';
-import { type Answer, type Exchange, isLongRunning } from './exchange.ts';
+import type { Answer, Exchange } from './exchange.ts';
 import type { ServerLink } from './link.ts';
 import { isGatewayError } from './prober.ts';
 
 /** A client that leaves after this much silence has timed out, rather than changed its mind. */
-const IMPATIENT_MS = 2000;
+const GAVE_UP_MS = 2000;
 /** The server answers 401 to a bad token of this form. It takes any other `Authorization` for anonymous. */
 const BEARER = /^bearer \S+$/i;
 /** It reads the same in JSON and in protobuf. */
@@ -42,6 +42,7 @@ export class Sender {
 
   /** With `upgrade`, asks the server to switch to that protocol. */
   async send(request: ApiRequest, upgrade?: string): Promise<Answer> {
+    if (request.rehearsal) throw new UnreachableError('this is a rehearsal');
     const link = this.#link;
     const { caller, target, signal } = request;
     const plainRead = request.method === 'GET' && !upgrade && !isLongRunning(request);
@@ -66,12 +67,12 @@ export class Sender {
       else if (credential?.token) headers.authorization = `Bearer ${credential.token}`;
       if (inflate) headers['accept-encoding'] = 'gzip';
       if (headers.expect) headers.expect = undefined;
-      const impatient = failed === undefined && plainRead && isRead(request, upgrade);
+      const retriable = failed === undefined && plainRead && isRepeatable(request, upgrade);
       const accepted = caller.kind === 'token' ? this.#accepted.get(caller.authorization) : caller.kind === 'node';
       const path = server.dialer.prefix + request.url;
       const explain = (error: ConnectionError): Promise<never> => this.#explain(server, error);
       const exchange = server.send(
-        { request, path, headers, upgrade, impatient, accepted, after, explain, received },
+        { request, path, headers, upgrade, retriable, accepted, after, explain, received },
         credential,
       );
 
@@ -81,10 +82,10 @@ export class Sender {
       } catch (error) {
         const broken = !signal.aborted && error instanceof ConnectionError;
         // A client that gave up on an old connection's silence must not get the next one like it.
-        const dead = broken ? !exchange.reset : exchange.silence > IMPATIENT_MS;
+        const dead = broken ? !exchange.reset : exchange.silence > GAVE_UP_MS;
         if (dead && exchange.reused && exchange.status === 0) server.renew(credential);
         if (!broken) throw error;
-        if (retries <= 0 || (exchange.sent && !isRead(request, upgrade))) return this.#explain(server, error);
+        if (retries <= 0 || (exchange.sent && !isRepeatable(request, upgrade))) return this.#explain(server, error);
         if (!exchange.reused) await this.#checkBeforeRetry(server);
         failed = server;
         after = exchange;
@@ -94,7 +95,7 @@ export class Sender {
       if (caller.kind === 'token') this.#noteToken(caller.authorization, answer.status);
       else if (target?.subresource === 'token' && answer.status === 201) this.#noteIssued(answer);
       if (isGatewayError(answer) && Buffer.isBuffer(answer.body)) {
-        if (retries > 0 && isRead(request, upgrade)) {
+        if (retries > 0 && isRepeatable(request, upgrade)) {
           await this.#checkBeforeRetry(server);
           failed = server;
           continue;
@@ -159,7 +160,7 @@ export class Sender {
 }
 
 /** Whether sending it twice does no harm. What is behind `proxy` is not Kubernetes', and may act on a GET. */
-function isRead({ method, target, body }: ApiRequest, upgrade: string | undefined): boolean {
+function isRepeatable({ method, target, body }: ApiRequest, upgrade: string | undefined): boolean {
   const whole = body === undefined || Buffer.isBuffer(body);
   return (
     (method === 'GET' || method === 'HEAD') &&

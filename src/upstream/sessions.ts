@@ -7,7 +7,7 @@ import { type Exchange, type Flow, STREAM_WINDOW } from './exchange.ts';
 const SESSION_WINDOW = 8 << 20;
 /** The server sends each watch a bookmark a minute, so a session is asked only once those are overdue. */
 const OVERDUE_MS = 70_000;
-const PING_PATIENCE_MS = 10_000;
+const PING_TIMEOUT_MS = 10_000;
 /** Each admission warning is a header. */
 const MAX_HEADERS = 1024;
 
@@ -25,7 +25,7 @@ class Session {
   readonly #session: ClientHttp2Session;
   readonly #socket: TLSSocket;
   readonly #onSilent: () => void;
-  readonly #timer = setInterval(() => this.#inspect(), PING_PATIENCE_MS / 2).unref();
+  readonly #timer = setInterval(() => this.#inspect(), PING_TIMEOUT_MS / 2).unref();
   #streams = 0;
   #bytesRead = 0;
   #quiet = 0;
@@ -128,9 +128,9 @@ class Session {
   }
 
   #inspect(): void {
-    this.#quiet += PING_PATIENCE_MS / 2;
+    this.#quiet += PING_TIMEOUT_MS / 2;
     this.#listen();
-    const unanswered = this.#quiet - (this.#pingedAt ?? this.#quiet) >= PING_PATIENCE_MS;
+    const unanswered = this.#quiet - (this.#pingedAt ?? this.#quiet) >= PING_TIMEOUT_MS;
     // A session that is closing cannot be pinged.
     const worthAsking = this.#streams > 0 && !this.#session.closed;
     const silent = unanswered || (this.#quiet >= OVERDUE_MS && !worthAsking);

@@ -1,8 +1,8 @@
 import { STATUS_CODES } from 'node:http';
 import type { Duplex } from 'node:stream';
 import { finished, pipeline } from 'node:stream/promises';
-import type { ApiResponse } from '../kube/handler.ts';
-import { StatusError, statusResponse } from '../kube/status.ts';
+import { type ApiResponse, statusResponse } from '../kube/handler.ts';
+import { StatusError } from '../kube/status.ts';
 import type { Answer } from './exchange.ts';
 
 const LINGER_MS = 5000;

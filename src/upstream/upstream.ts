@@ -1,6 +1,7 @@
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import type { Log, Metric, Observable } from '../base/telemetry.ts';
+import type { Clock } from '../base/clock.ts';
+import { counter, gauge, type Log, type Metric, type Observable } from '../base/telemetry.ts';
 import { readBody } from '../kube/body.ts';
 import type { Cluster, CredentialSource } from '../kube/credentials.ts';
 import type { ApiRequest, Handler, Link, Stage } from '../kube/handler.ts';
@@ -14,10 +15,11 @@ import { resuming } from './resuming.ts';
 import { Sender } from './send.ts';
 import { tunnel } from './tunnel.ts';
 
-export interface UpstreamOptions extends Partial<LinkOptions>, Network {
+export interface UpstreamOptions extends Network {
   readonly cluster: Cluster;
   readonly credentials: CredentialSource;
   readonly log: Log;
+  readonly clock: Clock;
 }
 
 export interface UpstreamReport {
@@ -50,10 +52,10 @@ export interface Upstream extends Observable<UpstreamReport> {
 }
 
 /** A client of the cluster's API servers. It opens nothing before the first request. */
-export function createUpstream(options: UpstreamOptions): Upstream {
-  const { cluster, log } = options;
+export function createUpstream(options: UpstreamOptions, settings: LinkOptions = LINK_DEFAULTS): Upstream {
+  const { cluster, log, clock } = options;
   const servers = cluster.servers.map((url) => new ApiServer(new Dialer(url, cluster, options)));
-  const link = new ServerLink(servers, { ...LINK_DEFAULTS, ...options }, log);
+  const link = new ServerLink(servers, settings, log, clock);
   const nodeLink = new NodeLink(link, options.credentials, isNodeRefused);
   const sender = new Sender(link, nodeLink);
 
@@ -67,7 +69,7 @@ export function createUpstream(options: UpstreamOptions): Upstream {
     const bytes = servers.map(({ dialer }) => dialer.bytes());
     return {
       online: link.online,
-      since: link.since.toISOString(),
+      since: new Date(link.since).toISOString(),
       outages: link.outages,
       servers: link.health.map(({ server: { dialer, dialProblem }, problem }) => ({
         url: dialer.url.origin,
@@ -87,7 +89,7 @@ export function createUpstream(options: UpstreamOptions): Upstream {
     send: (request) => sender.send(request),
     link,
     nodeLink,
-    resuming: resuming(link, nodeLink),
+    resuming: resuming(link, nodeLink, clock),
     dialRaw: (signal) => sender.dialRaw(signal),
     upgrade: (request, protocol, client, head) => tunnel(sender.send(request, protocol), client, head),
     report,
@@ -105,42 +107,28 @@ export function createUpstream(options: UpstreamOptions): Upstream {
 
 function metricsOf({ online, outages, servers, uplink, received }: UpstreamReport, probes: number): Metric[] {
   return [
-    {
-      name: 'outpost_link_up',
-      help: 'Whether any API server can be reached.',
-      type: 'gauge',
-      samples: [{ value: +online }],
-    },
-    {
-      name: 'outpost_link_outages_total',
-      help: 'Times that the link went down.',
-      type: 'counter',
-      samples: [{ value: outages }],
-    },
-    { name: 'outpost_link_probes_total', help: 'Health probes sent.', type: 'counter', samples: [{ value: probes }] },
-    {
-      name: 'outpost_upstream_server_up',
-      help: 'Whether this API server can be reached.',
-      type: 'gauge',
-      samples: servers.map(({ url, up }) => ({ labels: { server: url }, value: +up })),
-    },
-    {
-      name: 'outpost_upstream_connections',
-      help: 'Connections open to this API server.',
-      type: 'gauge',
-      samples: servers.map(({ url, connections }) => ({ labels: { server: url }, value: connections })),
-    },
-    {
-      name: 'outpost_uplink_bytes_total',
-      help: 'Bytes to and from the API servers, TLS included.',
-      type: 'counter',
-      samples: Object.entries(uplink).map(([direction, value]) => ({ labels: { direction }, value })),
-    },
-    {
-      name: 'outpost_uplink_body_bytes_total',
-      help: 'Bytes of answers as they crossed the uplink, compressed where they were.',
-      type: 'counter',
-      samples: received.map(({ bytes, ...labels }) => ({ labels, value: bytes })),
-    },
+    gauge('outpost_link_up', 'Whether any API server can be reached.', +online),
+    counter('outpost_link_outages_total', 'Times that the link went down.', outages),
+    counter('outpost_link_probes_total', 'Health probes sent.', probes),
+    gauge(
+      'outpost_upstream_server_up',
+      'Whether this API server can be reached.',
+      servers.map(({ url, up }) => ({ labels: { server: url }, value: +up })),
+    ),
+    gauge(
+      'outpost_upstream_connections',
+      'Connections open to this API server.',
+      servers.map(({ url, connections }) => ({ labels: { server: url }, value: connections })),
+    ),
+    counter(
+      'outpost_uplink_bytes_total',
+      'Bytes to and from the API servers, TLS included.',
+      Object.entries(uplink).map(([direction, value]) => ({ labels: { direction }, value })),
+    ),
+    counter(
+      'outpost_uplink_body_bytes_total',
+      'Bytes of answers as they crossed the uplink, compressed where they were.',
+      received.map(({ bytes, ...labels }) => ({ labels, value: bytes })),
+    ),
   ];
 }

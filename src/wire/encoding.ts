@@ -60,3 +60,8 @@ function parameter(text: string, name: string): string | undefined {
 function wildcards(type: string): number {
   return type.startsWith('*') ? 2 : Number(type.endsWith('*'));
 }
+
+export interface TypeMeta {
+  readonly apiVersion: string;
+  readonly kind: string;
+}

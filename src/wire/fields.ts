@@ -1,10 +1,11 @@
+import type { TypeMeta } from './encoding.ts';
 import { readJson } from './json/fields.ts';
 import { type PathTree, type Plain, pathTree, same } from './plain.ts';
 import { FieldCursor } from './protobuf/cursor.ts';
 import { hasField, type Plan, planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import type { Message } from './protobuf/schema.ts';
-import type { RawObject, TypeMeta } from './raw-object.ts';
+import type { RawObject } from './raw-object.ts';
 import { containing } from './search.ts';
 
 export interface Fields<T> {

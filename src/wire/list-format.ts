@@ -1,6 +1,7 @@
+import type { TypeMeta } from './encoding.ts';
 import { malformed } from './malformed.ts';
 import type { Plain } from './plain.ts';
-import type { RawObject, TypeMeta } from './raw-object.ts';
+import type { RawObject } from './raw-object.ts';
 
 export interface ListHead {
   /** The list's own: `PodList`. */

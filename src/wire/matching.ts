@@ -1,6 +1,12 @@
 import { qualifiedName, type Resource } from '../kube/request.ts';
-import type { Selector, Selectors } from '../kube/selectors.ts';
-import { admits, matchesFields, parseFieldSelector, parseLabelSelector } from '../kube/selectors.ts';
+import {
+  admits,
+  matchesFields,
+  parseFieldSelector,
+  parseLabelSelector,
+  type Selector,
+  type Selectors,
+} from '../kube/selectors.ts';
 import { fields } from './fields.ts';
 import type { RawObject } from './raw-object.ts';
 

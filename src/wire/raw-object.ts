@@ -1,4 +1,5 @@
-import type { Encoding } from './encoding.ts';
+import { keepShape } from '../base/runtime-tuning.ts';
+import type { Encoding, TypeMeta } from './encoding.ts';
 import { JsonCursor, metadataOf } from './json/cursor.ts';
 import { patchJson } from './json/fields.ts';
 import { onlyObject } from './json/scanner.ts';
@@ -9,12 +10,6 @@ import { planOf, readMessage } from './protobuf/fields.ts';
 import { messageOf } from './protobuf/kinds/index.ts';
 import { anyObject } from './protobuf/kinds/meta.ts';
 import { patchMessage } from './protobuf/patch.ts';
-import { keepShape } from './shapes.ts';
-
-export interface TypeMeta {
-  readonly apiVersion: string;
-  readonly kind: string;
-}
 
 /** A part that the object lacks is "". */
 export interface Meta {

@@ -1,12 +1,12 @@
+import { keepShape } from '../base/runtime-tuning.ts';
 import type { ApiResponse } from '../kube/handler.ts';
 import { failure, type Status } from '../kube/status.ts';
 import { join } from './carry.ts';
-import { contentTypeOf, type Encoding } from './encoding.ts';
+import { contentTypeOf, type Encoding, type TypeMeta } from './encoding.ts';
 import { fields } from './fields.ts';
 import type { Plain } from './plain.ts';
 import { FieldWriter } from './protobuf/writer.ts';
-import { RawObject, type TypeMeta } from './raw-object.ts';
-import { keepShape } from './shapes.ts';
+import { RawObject } from './raw-object.ts';
 
 export const EVENT_TYPES = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK', 'ERROR'] as const;
 export type EventType = (typeof EVENT_TYPES)[number];

@@ -2,6 +2,7 @@ import { readFileSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, describe, expect, test } from '@jest/globals';
 import { loadAll } from 'js-yaml';
+import { SYSTEM_CLOCK } from '../../src/base/clock.ts';
 import { SILENT } from '../../src/base/telemetry.ts';
 import { VERSION } from '../../src/base/version.ts';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
@@ -67,6 +68,7 @@ async function sendAsNode(cluster: Cluster, nodeName: string) {
     cluster: { servers: [new URL(cluster.url)], ca: cluster.ca },
     credentials,
     log: SILENT,
+    clock: SYSTEM_CLOCK,
   });
   cleanUp.push(() => upstream.close());
   return upstream;
@@ -225,6 +227,7 @@ test("the Node's annotation is written when the verdict changes, and only then",
     nodeName,
     link,
     log: SILENT,
+    clock: SYSTEM_CLOCK,
     send: (request) => send(request).finally(() => writes++),
     evidence: () => fetchRehearsal(rootDir),
     surroundings: () => ({ hub: { host: '127.0.0.1', port: 1 }, servers: [], proxyFor: () => undefined }),

@@ -1,4 +1,5 @@
 import { expect, test } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../src/base/clock.ts';
 import { reflect } from '../../src/client/reflector.ts';
 import type { Handler } from '../../src/kube/handler.ts';
 import { withQuery } from '../../src/kube/request.ts';
@@ -25,7 +26,7 @@ function following(handle: Handler, namespace: string, accept: string) {
   const url = `/api/v1/namespaces/${namespace}/configmaps`;
   const done = reflect(
     handle,
-    { url, accept, signal: stopping.signal },
+    { url, accept, signal: stopping.signal, clock: SYSTEM_CLOCK },
     {
       listing: () => told.push('listing'),
       items: (batch) => told.push(...batch.map((item) => item.meta.name)),

@@ -1,8 +1,10 @@
 // The filter stage against whole-body JSON.parse and stringify, on a real server's list of pods, a tenth to rewrite.
+
 import assert from 'node:assert/strict';
 import { getHeapStatistics, setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { builtInFilters } from '../../filters/index.ts';
+import { SYSTEM_CLOCK } from '../../src/base/clock.ts';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
 import { settingsTable } from '../../src/cli/settings/index.ts';
 import { Filtering } from '../../src/filtering/filtering.ts';
@@ -17,7 +19,7 @@ const PODS = 2000;
 const ROUNDS = 7;
 const TURN_MS = 1000;
 const CHUNK = 64 << 10;
-const hub = { host: '169.254.2.1', port: 10268, nodeName: 'bench' };
+const hub = { host: '169.254.2.1', port: 10268, nodeName: 'bench', poolTopology: false };
 
 async function serversLists() {
   const cluster = await startCluster();
@@ -40,7 +42,7 @@ async function* inChunks(bytes: Buffer) {
 const selection = await selectFilters(builtInFilters, await resolveSettings(settingsTable, {}));
 const log = { debug() {}, info() {}, warn: console.warn, error: console.error };
 let upstream: AsyncIterable<Buffer>;
-const handle = new Filtering({ selection, hub, log }).stage(async ({ headers }) => ({
+const handle = new Filtering({ selection, hub, log, clock: SYSTEM_CLOCK }).stage(async ({ headers }) => ({
   status: 200,
   headers: { 'content-type': headers.accept },
   body: upstream,

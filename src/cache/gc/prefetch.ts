@@ -1,3 +1,4 @@
+import type { Clock } from '../../base/clock.ts';
 import { reflect } from '../../client/reflector.ts';
 import type { Handler } from '../../kube/handler.ts';
 import { storageKey } from '../../kube/query.ts';
@@ -26,9 +27,11 @@ interface Prefetch {
 export class Prefetcher {
   readonly #views: Views;
   readonly #recorded: Handler;
+  readonly #clock: Clock;
   readonly #prefetches = new Map<string, Prefetch>();
 
-  constructor(views: Views, recorded: Handler) {
+  constructor(views: Views, recorded: Handler, clock: Clock) {
+    this.#clock = clock;
     this.#views = views;
     this.#recorded = recorded;
   }
@@ -82,7 +85,8 @@ export class Prefetcher {
     };
     prefetch.watching = watching;
     const accept = contentTypeOf(head.subject.encoding ?? 'protobuf');
-    const what = { url: requestFor(reference, signal).url, accept, resumeFrom: head.resourceVersion, signal };
+    const { url } = requestFor(reference, signal);
+    const what = { url, accept, resumeFrom: head.resourceVersion, signal, clock: this.#clock };
     const asKubelet: Handler = (request) => this.#recorded({ ...request, agent: KUBELET.agent, waitForLink: true });
     void reflect(asKubelet, what, { items: () => {}, listed: () => {}, events: () => {}, failed: stop });
   }

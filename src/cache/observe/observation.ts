@@ -1,7 +1,6 @@
 import { crc32 } from 'node:zlib';
-import { type ObjectRange, overlaps, storageKey } from '../../kube/query.ts';
+import { compareVersions, type ObjectRange, overlaps, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
 import { matchesLabels, parseLabelSelector, type Selectors } from '../../kube/selectors.ts';
 import { matcher } from '../../wire/matching.ts';
 import { METADATA_ONLY, type RawObject } from '../../wire/raw-object.ts';

@@ -1,7 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
-import { overlaps, storageKey } from '../../kube/query.ts';
+import { compareVersions, overlaps, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
 import type { Store, Table } from '../../store/store.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { View, ViewHead } from '../views/view.ts';

@@ -1,7 +1,6 @@
 import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
-import { storageKey } from '../../kube/query.ts';
+import { compareVersions, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
 import { frameList, frameWatch, objectIn } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { endsInitialEvents, readStatus, UnreadableEvent, WatchBody, type WatchEvent } from '../../wire/watch.ts';

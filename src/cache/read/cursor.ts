@@ -1,6 +1,6 @@
 import type { Meter } from '../../kube/body.ts';
 import type { ApiRequest } from '../../kube/handler.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions } from '../../kube/query.ts';
 import type { Encoding } from '../../wire/encoding.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { bookmark, expiredEvent, WatchEvent } from '../../wire/watch.ts';

@@ -1,11 +1,10 @@
 import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
-import { storageKey } from '../../kube/query.ts';
+import { compareVersions, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
-import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import { contentTypeOf, type Encoding, type TypeMeta } from '../../wire/encoding.ts';
 import { ListBody } from '../../wire/list.ts';
 import { matcher } from '../../wire/matching.ts';
-import { METADATA_ONLY, type RawObject, type TypeMeta } from '../../wire/raw-object.ts';
+import { METADATA_ONLY, type RawObject } from '../../wire/raw-object.ts';
 import type { ViewHead } from '../views/view.ts';
 import type { Form } from '../views/view-key.ts';
 import type { WatchCache } from '../views/watch-cache.ts';

@@ -1,9 +1,8 @@
 import type { Clock } from '../../base/clock.ts';
-import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, type Link, statusResponse } from '../../kube/handler.ts';
 import { covers, storageKey } from '../../kube/query.ts';
-import type { Query } from '../../kube/request.ts';
-import { qualifiedName } from '../../kube/request.ts';
-import { failure, statusResponse } from '../../kube/status.ts';
+import { type Query, qualifiedName } from '../../kube/request.ts';
+import { failure } from '../../kube/status.ts';
 import type { Cached } from '../../pods/references.ts';
 import { contentTypeOf, type MediaRange } from '../../wire/encoding.ts';
 import { matcher } from '../../wire/matching.ts';

@@ -1,5 +1,4 @@
-import { storageKey } from '../../kube/query.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions, storageKey } from '../../kube/query.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import type { Observation } from '../observe/observation.ts';

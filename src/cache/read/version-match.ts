@@ -1,5 +1,5 @@
+import { namesVersion } from '../../kube/query.ts';
 import type { RequestInfo } from '../../kube/request.ts';
-import { namesVersion } from '../../kube/resource-version.ts';
 
 /** The state of the cluster that a read asks for. */
 export type VersionMatch =

@@ -1,7 +1,8 @@
 import type { ApiRequest, ApiResponse } from '../../kube/handler.ts';
+import type { TypeMeta } from '../../wire/encoding.ts';
 import { frameList } from '../../wire/framing.ts';
 import type { ListHead } from '../../wire/list.ts';
-import { METADATA_ONLY, type TypeMeta } from '../../wire/raw-object.ts';
+import { METADATA_ONLY } from '../../wire/raw-object.ts';
 import type { Description } from '../views/view.ts';
 import { idOf, isVital, type ViewKey } from '../views/view-key.ts';
 import type { Listing, Views } from '../views/views.ts';

@@ -1,5 +1,5 @@
 import { type ApiResponse, header } from '../../kube/handler.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions } from '../../kube/query.ts';
 import { bufferResponse, objectIn } from '../../wire/framing.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Changing } from '../../base/notifier.ts';
 import type { ApiRequest } from '../../kube/handler.ts';
-import { compareVersions, namesVersion } from '../../kube/resource-version.ts';
+import { compareVersions, namesVersion } from '../../kube/query.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import { endsInitialEvents, type WatchEvent } from '../../wire/watch.ts';
 import type { RelistBackOff } from '../views/feeds.ts';

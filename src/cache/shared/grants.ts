@@ -1,14 +1,12 @@
-import type { SubjectAccessReview } from 'kubernetes-types/authorization/v1.js';
-import { attributesOf, REVIEW_TIMEOUT_MS } from '../../auth/permissions.ts';
+import { attributesOf } from '../../auth/permissions.ts';
 import { groupsOf, type Principal } from '../../auth/principal.ts';
 import type { ApiRequest, Handler } from '../../kube/handler.ts';
-import { callJson } from '../../kube/own-request.ts';
+import { reviewAccess } from '../../kube/permission.ts';
 import type { CachePolicy } from '../policy.ts';
 import { isStale, type View } from '../views/view.ts';
 import { type Form, idOf, isVital, type ViewKey, viewKeyOf } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
 
-const REVIEW_URL = '/apis/authorization.k8s.io/v1/subjectaccessreviews';
 /** An informer's watch can outlast its permission for about as long on the server itself. */
 const REVIEW_SECONDS = 600;
 const REVIEWS_AT_ONCE = 8;
@@ -78,12 +76,8 @@ export class Grants {
   async #reviewOne(grant: View): Promise<void> {
     const { user, scope } = grant.head.subject;
     const spec = { user, groups: groupsOf(user), resourceAttributes: attributesOf('list', scope) };
-    const json = { apiVersion: 'authorization.k8s.io/v1', kind: 'SubjectAccessReview', spec };
-    const signal = AbortSignal.timeout(REVIEW_TIMEOUT_MS);
-    const review = await callJson<SubjectAccessReview>(this.#server, 'POST', REVIEW_URL, { json, signal }).catch(
-      () => {},
-    );
-    if (review?.status?.allowed) this.#reviewedAt.set(grant, this.#views.onlineSeconds);
-    else if (review && grant.head.source) this.#views.remove(grant);
+    const allowed = await reviewAccess(this.#server, spec).catch(() => undefined);
+    if (allowed) this.#reviewedAt.set(grant, this.#views.onlineSeconds);
+    else if (allowed === false && grant.head.source) this.#views.remove(grant);
   }
 }

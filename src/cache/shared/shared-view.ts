@@ -6,12 +6,11 @@ import { reflect } from '../../client/reflector.ts';
 import { latestVersion } from '../../client/relist.ts';
 import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
 import { ownRequest } from '../../kube/own-request.ts';
+import { compareVersions } from '../../kube/query.ts';
 import { pathOf, qualifiedName, type Resource } from '../../kube/request.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
 import { StatusError, UnreachableError } from '../../kube/status.ts';
-import { contentTypeOf, type Encoding } from '../../wire/encoding.ts';
+import { contentTypeOf, type Encoding, type TypeMeta } from '../../wire/encoding.ts';
 import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
-import type { TypeMeta } from '../../wire/raw-object.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
 import { describeList } from '../record/lists.ts';
 import { contentOf, type View } from '../views/view.ts';
@@ -141,7 +140,7 @@ export class SharedView extends Notifier {
   }
 
   async #run(): Promise<void> {
-    const { views, log } = this.#context;
+    const { views, log, clock } = this.#context;
     const saved = views.saving ? views.index.get(this.id) : undefined;
     const resumeFrom = saved && (await views.content(saved)) && saved.head.resourceVersion;
     const { signal } = this.#stopped;
@@ -149,7 +148,7 @@ export class SharedView extends Notifier {
     this.#enter('syncing');
     let listing: Listing | undefined;
     let type: TypeMeta | undefined;
-    const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal };
+    const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal, clock };
     await reflect((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
       listing: (): void => {
         listing?.discard();

@@ -1,7 +1,7 @@
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Log } from '../../base/telemetry.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions } from '../../kube/query.ts';
 import type { Store, Table } from '../../store/store.ts';
 import { isStale, type View } from './view.ts';
 import { isKubeletsPodList, KUBELET } from './view-key.ts';

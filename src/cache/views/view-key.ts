@@ -1,8 +1,7 @@
 import { NODE } from '../../auth/principal.ts';
 import { type ApiRequest, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
-import type { Query } from '../../kube/request.ts';
-import { splitUrl, withQuery } from '../../kube/request.ts';
+import { isRead, type Query, splitUrl, withQuery } from '../../kube/request.ts';
 import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
 
 /** The principal that a view belongs to, and the agent for which it was first kept. */
@@ -96,10 +95,6 @@ const DESCRIPTIONS =
   /^\/(version|apis?(\/[^/]+){0,2}|openapi\/.+|\.well-known\/openid-configuration|openid\/v1\/jwks)\/?$/;
 /** What a view's description holds is in memory, and a client chooses it. */
 const MAX_REQUEST_LENGTH = 2048;
-
-export function isRead({ verb }: ApiRequest): boolean {
-  return verb === 'get' || verb === 'list' || verb === 'watch';
-}
 
 /** Reads of state. Logs, health checks and whatever lies behind `proxy` are about the moment. */
 export function isKeptRead(request: ApiRequest): boolean {

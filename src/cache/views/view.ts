@@ -1,9 +1,9 @@
 import type { ApiResponse, Headers } from '../../kube/handler.ts';
-import { storageKey } from '../../kube/query.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions, storageKey } from '../../kube/query.ts';
 import { type Entry, removes, unpack } from '../../store/entries.ts';
 import type { ViewLog } from '../../store/protocol.ts';
-import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
+import type { TypeMeta } from '../../wire/encoding.ts';
+import { RawObject } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
 import { isVital, type ViewKey } from './view-key.ts';
 import { detached, WatchCache } from './watch-cache.ts';

@@ -1,6 +1,6 @@
 import { Notifier } from '../../base/notifier.ts';
 import type { Meter } from '../../kube/body.ts';
-import { compareVersions } from '../../kube/resource-version.ts';
+import { compareVersions } from '../../kube/query.ts';
 import { RawObject } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
 

@@ -1,3 +1,4 @@
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { isStale, type View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
 import { columns, formatAge, formatSize } from '../columns.ts';
@@ -49,7 +50,7 @@ export function viewTable(summaries: readonly ViewSummary[]): string {
   const rows = summaries.map((it) => [
     ...[it.resource, it.namespace || '-', it.question || '-', it.agent, it.caller, it.form],
     ...[it.state === 'shared' ? '-' : it.objects, formatSize(it.bytes)],
-    ...[formatAge((Date.now() - Date.parse(it.confirmed)) / 1000), it.state],
+    ...[formatAge((SYSTEM_CLOCK.date() - Date.parse(it.confirmed)) / 1000), it.state],
   ]);
   return columns(['RESOURCE NAMESPACE QUESTION AGENT CALLER FORM OBJECTS SIZE AGE STATE'.split(' '), ...rows]);
 }

@@ -1,3 +1,4 @@
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { select } from '../../cache/read/list.ts';
 import { isStale, type View } from '../../cache/views/view.ts';
 import type { Views } from '../../cache/views/views.ts';
@@ -45,7 +46,7 @@ export function objectTable(objects: readonly RawObject[]): string {
       name,
       resourceVersion,
       object.encoding,
-      created ? formatAge((Date.now() - Date.parse(created)) / 1000) : '-',
+      created ? formatAge((SYSTEM_CLOCK.date() - Date.parse(created)) / 1000) : '-',
     ];
   });
   return columns([['NAMESPACE', 'NAME', 'VERSION', 'ENCODING', 'AGE'], ...rows]);

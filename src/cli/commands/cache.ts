@@ -1,7 +1,7 @@
 import { type Command, Option } from 'commander';
 import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import { SettingError } from '../../base/setting-error.ts';
 import { type Inspection, inspectCache } from '../../cache/inspect.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 import { type Choice, chosen } from '../cache/choice.ts';
 import { summarise, type ViewSummary, viewTable } from '../cache/listing.ts';
 import { asJson, objectsIn, objectTable } from '../cache/objects.ts';

@@ -1,9 +1,11 @@
 import { once } from 'node:events';
 import type { Command } from 'commander';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { keepHeapSmall } from '../../base/runtime-tuning.ts';
 import { startController } from '../../controller/controller.ts';
 import { openCredentials } from '../../host/credentials/credentials.ts';
 import { serveAdmin } from '../../server/admin.ts';
+import { LINK_DEFAULTS } from '../../upstream/link-options.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { createLog } from '../log.ts';
 import { addSettings } from '../settings/flags.ts';
@@ -30,18 +32,24 @@ export function define(command: Command): void {
 async function run(settings: Values<typeof controllerSettings>): Promise<void> {
   keepHeapSmall();
   const log = createLog(settings.v);
-  const credentials = await openCredentials({ kubeconfig: settings.kubeconfig, inCluster: true }, log);
+  const clock = SYSTEM_CLOCK;
+  const credentials = await openCredentials({ kubeconfig: settings.kubeconfig, inCluster: true }, log, clock);
   // With no cache to turn to, there is no hurry to give up on a busy server.
-  const upstream = createUpstream({ cluster: credentials.cluster, credentials, log, heartbeatTimeoutSeconds: 15 });
+  const upstream = createUpstream(
+    { cluster: credentials.cluster, credentials, log, clock },
+    { ...LINK_DEFAULTS, heartbeatTimeoutSeconds: 15 },
+  );
   const stopping = new AbortController();
   try {
     await credentials.ready();
-    const controller = await startController({ handle: upstream.send, log, signal: stopping.signal }, settings);
-    const admin = await serveAdmin({
-      ...settings,
-      notReady: () => (controller.report().ready ? undefined : 'listing the cluster'),
-      metrics: () => [...controller.metrics(), ...upstream.metrics()],
-    });
+    const controller = await startController({ handle: upstream.send, log, clock, signal: stopping.signal }, settings);
+    const admin = await serveAdmin(
+      { host: settings.bindAddress, port: settings.servePort },
+      {
+        notReady: () => (controller.report().ready ? undefined : 'listing the cluster'),
+        metrics: () => [...controller.metrics(), ...upstream.metrics()],
+      },
+    );
     log.info({ approveServingCerts: settings.approveServingCerts }, 'the controller has started');
     await Promise.race([once(process, 'SIGTERM'), once(process, 'SIGINT')]);
     admin.close().closeAllConnections();

@@ -2,7 +2,7 @@ import { type Command, Option } from 'commander';
 import type { Finding } from '../../doctor/finding.ts';
 import { columns } from '../columns.ts';
 import { examine } from '../operator/examine.ts';
-import { withSite } from '../operator/installation.ts';
+import { withInstallation } from '../operator/installation.ts';
 import { addSettings } from '../settings/flags.ts';
 import { settingsTable } from '../settings/index.ts';
 
@@ -13,7 +13,7 @@ export function define(command: Command): void {
   const read = addSettings(command, settingsTable, { shown: ['kubeconfig', 'rootDir', 'servePort'], installed: true });
   command.action(async ({ output, strict }: { output?: 'json'; strict?: boolean }) => {
     const settings = await read();
-    const findings = await withSite(settings, (site) => examine(settings, site));
+    const findings = await withInstallation(settings, (installation) => examine(settings, installation));
     process.stdout.write(output ? `${JSON.stringify(findings, null, 2)}\n` : columns(findings.flatMap(rowsOf), 2));
     if (findings.some(({ level }) => level === 'fail' || (strict && level === 'warn'))) process.exitCode = 1;
   });

@@ -3,8 +3,9 @@ import { pipeline } from 'node:stream/promises';
 import type { Command } from 'commander';
 import { structuredPatch } from 'diff';
 import { agentOf } from '../../kube/request.ts';
-import { Trial } from '../filter/dry-run.ts';
-import { type Part, readSaved, type Syntax } from '../filter/saved.ts';
+import { DryRun } from '../filter/dry-run.ts';
+import { readSaved } from '../filter/saved.ts';
+import type { Part, Syntax } from '../filter/syntax.ts';
 import { toYaml } from '../filter/yaml.ts';
 import { addSettings } from '../settings/flags.ts';
 import { settingsTable } from '../settings/index.ts';
@@ -33,31 +34,31 @@ export function define(command: Command): void {
     ],
   });
   command.action(async (file: string, options: { agent: string; diff?: true; resource?: string }) => {
-    const trial = await Trial.open(await settings(), agentOf(options.agent), options.resource);
+    const dryRun = await DryRun.open(await settings(), agentOf(options.agent), options.resource);
     const [input, name] = file === '-' ? [process.stdin, 'standard input'] : [createReadStream(file), file];
     try {
       const { syntax, parts } = await readSaved(input);
-      await pipeline(options.diff ? differences(parts, trial) : filtered(parts, trial, syntax), process.stdout);
+      await pipeline(options.diff ? differences(parts, dryRun) : filtered(parts, dryRun, syntax), process.stdout);
     } catch (error) {
       if ((error as NodeJS.ErrnoException).code === 'EPIPE') return;
       throw new Error(`${name}: ${(error as Error).message}`);
     }
-    process.stderr.write(trial.summary());
-    if (trial.failures.size > 0) process.exitCode = 1;
+    process.stderr.write(dryRun.summary());
+    if (dryRun.failures.size > 0) process.exitCode = 1;
   });
 }
 
-async function* filtered(parts: AsyncIterable<Part>, trial: Trial, syntax: Syntax): AsyncGenerator<string> {
+async function* filtered(parts: AsyncIterable<Part>, dryRun: DryRun, syntax: Syntax): AsyncGenerator<string> {
   const print = syntax.printer();
   for await (const part of parts) {
-    const value = part.type ? trial.run(part.value, part.type).result : part.value;
+    const value = part.type ? dryRun.run(part.value, part.type).result : part.value;
     if (value) yield print({ ...part, value });
   }
 }
 
-async function* differences(parts: AsyncIterable<Part>, trial: Trial): AsyncGenerator<string> {
+async function* differences(parts: AsyncIterable<Part>, dryRun: DryRun): AsyncGenerator<string> {
   for await (const { value, type } of parts) {
-    const { result, title, filters } = type ? trial.run(value, type) : { result: value };
+    const { result, title, filters } = type ? dryRun.run(value, type) : { result: value };
     if (result === value) continue;
     yield `${title}: ${result ? 'changed' : 'hidden'} by ${filters?.join(', ')}\n`;
     for (const hunk of result

@@ -1,6 +1,8 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { type Command, Option } from 'commander';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import { SettingError } from '../../base/setting-error.ts';
 import { SILENT } from '../../base/telemetry.ts';
 import { openCredentials } from '../../host/credentials/credentials.ts';
 import { readIfPresent } from '../../install/changes.ts';
@@ -12,13 +14,12 @@ import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../install/layout.ts';
 import type { Pods } from '../../install/pods.ts';
 import { PACKAGE_DIR } from '../../install/program.ts';
 import { withSettings } from '../../install/settings-file.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 import { addChanges } from '../operator/changing.ts';
-import { withSite } from '../operator/installation.ts';
+import { withInstallation } from '../operator/installation.ts';
 import { readSettingsFile } from '../settings/file.ts';
 import { addSettings, resolveSettings } from '../settings/flags.ts';
 import { type Settings, settingsTable } from '../settings/index.ts';
-import { flagOf, type Table } from '../settings/kinds.ts';
+import { flagOf, type SettingsTable } from '../settings/kinds.ts';
 
 const YURTHUB = { host: '127.0.0.1', port: 10261 };
 
@@ -30,7 +31,7 @@ export function define(command: Command): void {
   const read = addSettings(command, settingsTable, { shown: ['nodeName', 'kubeconfig', 'rootDir'], installed: true });
   command.addHelpText('after', `\nEvery flag of \`outpost serve\` is accepted too, and saved in ${SETTINGS_FILE}.`);
   command.action(async ({ restartPods = false, config, prepareDowngrade: downgrading, ...flags }) => {
-    if (downgrading) return withSite(await installedSettings(), prepareDowngrade);
+    if (downgrading) return withInstallation(await installedSettings(), prepareDowngrade);
     const changes = await begin();
     const kubelet = findKubelet();
     const given = await read();
@@ -41,16 +42,16 @@ export function define(command: Command): void {
       ? readFileSync(config, 'utf8')
       : (readIfPresent(SETTINGS_FILE) ?? readFileSync(join(PACKAGE_DIR, 'config/outpost.yaml'), 'utf8'));
     const inFile = config ? readSettingsFile(config, settingsTable) : {};
-    const values = Object.entries(settingsTable as Table).flatMap(([key, { placeholder, many }]) => {
+    const values = Object.entries(settingsTable as SettingsTable).flatMap(([key, { placeholder, many }]) => {
       // A relative path would mean another file in /etc/outpost.
       const resolved = key in found || (placeholder.startsWith('path') && (key in flags || key in inFile));
       if (resolved) return [[flagOf(key), settings[key as keyof Settings]]];
       return key in flags ? [[flagOf(key), many ? flags[key] : flags[key].at(-1)]] : [];
     });
-    await withSite(settings, async (site) => {
-      await site.connect();
+    await withInstallation(settings, async (installation) => {
+      await installation.connect();
       const edited = withSettings(text, Object.fromEntries(values));
-      await install({ site, kubelet, changes, restartPods, settings: edited, podsAsInstalled });
+      await install({ installation, kubelet, changes, restartPods, settings: edited, podsAsInstalled });
     });
   });
 }
@@ -60,7 +61,7 @@ function installedSettings(): Promise<Settings> {
 }
 
 async function podsAsInstalled(): Promise<Pods> {
-  return withSite(await installedSettings(), async (site) => (await site.filtered()).pods());
+  return withInstallation(await installedSettings(), async (installation) => (await installation.filtered()).pods());
 }
 
 /** The settings that kubelet's own supply, where the operator has not. */
@@ -76,7 +77,7 @@ async function learnFrom(kubelet: Kubelet, given: Settings): Promise<Partial<Set
     }
   }
   if (rootDir && rootDir !== given.kubeletRootDir) found.kubeletRootDir = rootDir;
-  const credentials = await openCredentials({ ...given, ...found }, SILENT);
+  const credentials = await openCredentials({ ...given, ...found }, SILENT, SYSTEM_CLOCK);
   credentials.close();
   if (!credentials.nodeName && hostnameOverride) found.nodeName = hostnameOverride;
   return found;

@@ -3,7 +3,7 @@ import type { Command } from 'commander';
 import type { Log } from '../../base/telemetry.ts';
 import { type RunningHub, startHub } from '../../hub.ts';
 import { noteStart } from '../../install/started.ts';
-import { createLog, DEBUG_VERBOSITY } from '../log.ts';
+import { createLog } from '../log.ts';
 import { checkSettings, ignoredSettings } from '../settings/check.ts';
 import { addSettings } from '../settings/flags.ts';
 import { sections, settingsTable } from '../settings/index.ts';
@@ -26,7 +26,7 @@ export function define(command: Command): void {
     process.on('unhandledRejection', (error) => log.error({ error: (error as Error)?.stack }, 'a task failed unseen'));
     // Node.js would open its debugger on loopback, where a hostNetwork pod could take the node's key.
     process.on('SIGUSR1', () => {});
-    hub = await startHub(options, settings.v >= DEBUG_VERBOSITY).catch((error: Error) => {
+    hub = await startHub(options).catch((error: Error) => {
       // What has been opened by now would keep the process alive.
       setImmediate(() => process.exit());
       throw error;

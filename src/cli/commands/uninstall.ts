@@ -3,7 +3,7 @@ import type { Command } from 'commander';
 import { PROVEN_SETTINGS_FILE, SETTINGS_FILE } from '../../install/layout.ts';
 import { uninstall } from '../../install/uninstall.ts';
 import { addChanges } from '../operator/changing.ts';
-import { withSite } from '../operator/installation.ts';
+import { withInstallation } from '../operator/installation.ts';
 import { resolveSettings } from '../settings/flags.ts';
 import { type Settings, settingsTable } from '../settings/index.ts';
 
@@ -18,6 +18,6 @@ export function define(command: Command): void {
       resolveSettings(settingsTable, {}, existsSync(file) ? file : undefined);
     // A mistake in the settings may be the very reason to uninstall.
     const settings = await read(SETTINGS_FILE).catch(() => read(PROVEN_SETTINGS_FILE));
-    await withSite(settings, (site) => uninstall({ site, changes, restartPods, force }));
+    await withInstallation(settings, (installation) => uninstall({ installation, changes, restartPods, force }));
   });
 }

@@ -4,16 +4,17 @@ import { builtInFilters } from '../../../filters/index.ts';
 import type { Hub, ServiceTraits } from '../../filtering/api.ts';
 import { Chain } from '../../filtering/chain.ts';
 import { NO_INPUTS, POOL_LABEL, traitsOf } from '../../filtering/inputs.ts';
-import { filtersFor, type Selected, selectFilters } from '../../filtering/selection.ts';
+import { filtersFor, isEnabled, type Selected, selectFilters } from '../../filtering/selection.ts';
 import { keyOf } from '../../kube/objects.ts';
 import { qualifiedName } from '../../kube/request.ts';
+import type { TypeMeta } from '../../wire/encoding.ts';
 import type { Plain } from '../../wire/plain.ts';
-import { RawObject, type TypeMeta } from '../../wire/raw-object.ts';
+import { RawObject } from '../../wire/raw-object.ts';
 import type { Settings } from '../settings/index.ts';
 import { podAddress } from '../settings/server.ts';
 import { fromJson, toJson } from './json.ts';
 
-export interface Verdict {
+export interface DryRunResult {
   /** The same instance where nothing changed; undefined where the object is hidden. */
   readonly result: Plain | undefined;
   readonly title?: string;
@@ -22,7 +23,7 @@ export interface Verdict {
 }
 
 /** The hub's chain for one agent, with no cluster behind it. */
-export class Trial {
+export class DryRun {
   /** By filter, its first. */
   readonly failures = new Map<string, string>();
   readonly #counts = { read: 0, changed: 0, hidden: 0 };
@@ -56,7 +57,7 @@ export class Trial {
     };
   }
 
-  static async open(settings: Settings, agent: string, resource?: string): Promise<Trial> {
+  static async open(settings: Settings, agent: string, resource?: string): Promise<DryRun> {
     const selection = await selectFilters(builtInFilters, settings);
     const hub: Hub = {
       host: podAddress(settings),
@@ -68,13 +69,13 @@ export class Trial {
       apiServer: { host: "the API server's address", port: 443 },
       localCa: await readFile(join(settings.rootDir, 'pki/ca.crt'), 'utf8').catch(() => "# the hub's own CA\n"),
       hostNetworkService: settings.hostNetworkServiceAddr,
-      redirectsPods: selection.some(({ filter, enabled }) => enabled && filter.name === 'masterservice'),
+      redirectsPods: isEnabled(selection, 'masterservice'),
       poolTopology: settings.enablePoolServiceTopology,
     };
-    return new Trial(settings, selection, hub, agent, resource);
+    return new DryRun(settings, selection, hub, agent, resource);
   }
 
-  run(value: Plain, type: TypeMeta): Verdict {
+  run(value: Plain, type: TypeMeta): DryRunResult {
     const resource = this.#resource ?? resourceOf(type);
     const chain = this.#chains.get(resource) ?? this.#makeChain(resource);
     this.#chains.set(resource, chain);

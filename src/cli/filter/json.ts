@@ -3,7 +3,7 @@ import { getManyValues, none } from 'stream-chain/defs.js';
 import { Assembler } from 'stream-json/core/assembler.js';
 import { jsonParser, type Token } from 'stream-json/core/parser.js';
 import { isPlain, type Plain } from '../../wire/plain.ts';
-import type { Line, Part, Syntax } from './saved.ts';
+import type { Line, Part, Syntax } from './syntax.ts';
 
 const MAX_DEPTH = 100;
 const INDENT = '    ';

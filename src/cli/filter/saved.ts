@@ -1,32 +1,11 @@
 import { pipeline, type Readable } from 'node:stream';
 import { DecodeStream } from 'encoding-sniffer';
+import type { TypeMeta } from '../../wire/encoding.ts';
 import { itemType } from '../../wire/list-format.ts';
-import { isPlain, type Plain } from '../../wire/plain.ts';
-import type { TypeMeta } from '../../wire/raw-object.ts';
+import { isPlain } from '../../wire/plain.ts';
 import { json } from './json.ts';
+import type { Line, Part, PartRole, Syntax } from './syntax.ts';
 import { yaml } from './yaml.ts';
-
-/** A List comes as its members before `items` (`open`), each `item`, and its other members (`close`). */
-export type Role = 'object' | 'open' | 'item' | 'close';
-
-export interface Part {
-  readonly role: Role;
-  readonly value: Plain;
-  /** For an object or an item. */
-  readonly type?: TypeMeta;
-}
-
-/** A line of the file, or a piece of a long one. */
-export interface Line {
-  readonly text: string;
-  readonly number: number;
-}
-
-export interface Syntax {
-  /** Calls `found` as soon as a part is whole. The function that it returns takes each line, and then none. */
-  reader(found: (role: Role, value: unknown, line: number) => void): (line?: Line) => void;
-  printer(): (part: Part) => string;
-}
 
 /** How much of a file that starts with `{` is read to tell JSON from flow-style YAML. */
 const SAMPLE_CHARACTERS = 256 << 10;
@@ -90,7 +69,7 @@ async function* linesOf(chunks: AsyncIterable<string>): AsyncGenerator<Line[]> {
   }
 }
 
-function classifier(parts: Part[]): (role: Role, value: unknown, line: number) => void {
+function classifier(parts: Part[]): (role: PartRole, value: unknown, line: number) => void {
   /** The items of a list that the API itself sent have no kind of their own. */
   let listed: TypeMeta | undefined;
   return function found(role, value, line): void {

@@ -9,7 +9,7 @@ import {
   type Schema,
   YAMLException,
 } from 'js-yaml';
-import type { Line, Part, Role, Syntax } from './saved.ts';
+import type { Line, Part, PartRole, Syntax } from './syntax.ts';
 
 /** Aliases of aliases multiply: this many cannot make more than a few megabytes. */
 const MAX_ALIASES = 30;
@@ -42,13 +42,13 @@ export function toYaml(value: unknown): string {
 export const yaml: Syntax = {
   reader(found): (line?: Line) => void {
     let [held, start, rest] = ['', 0, ''];
-    let role: Role = 'object';
+    let role: PartRole = 'object';
     /** The space and dash that start each item. */
     let dash: string | undefined;
     /** `held` ends with the line `items:`, and any blank ones. */
     let awaitsItems = false;
 
-    function flush(next: Role): void {
+    function flush(next: PartRole): void {
       const values = parse(held, start);
       if (role === 'item') for (const item of values.flat()) found(role, item, start);
       else if (role === 'object') for (const value of values) value !== null && found(role, value, start);

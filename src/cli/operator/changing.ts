@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import type { Command } from 'commander';
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { Changes } from '../../install/changes.ts';
 import { resolveSettings } from '../settings/flags.ts';
 import { duration } from '../settings/kinds.ts';
@@ -24,6 +25,12 @@ export function addChanges(command: Command): () => Promise<Changes> {
       process.on(signal, () => interruption.abort(new Error('interrupted')));
     // A rollback has to outlive the terminal that it reports to.
     for (const stream of [process.stdout, process.stderr]) stream.on('error', () => {});
-    return new Changes({ dryRun, timeout, signal: interruption.signal, print: (line) => console.log(line) });
+    return new Changes({
+      dryRun,
+      timeout,
+      clock: SYSTEM_CLOCK,
+      signal: interruption.signal,
+      print: (line) => console.log(line),
+    });
   };
 }

@@ -1,13 +1,11 @@
 import { existsSync } from 'node:fs';
-import { SYSTEM_CLOCK } from '../../base/clock.ts';
-import { inspectCache } from '../../cache/inspect.ts';
 import { checkEviction } from '../../doctor/eviction.ts';
 import { type Finding, fail, orOk, warn } from '../../doctor/finding.ts';
 import { checkAddresses, checkDisk, checkKey, checkKubelet, checkPorts, checkService } from '../../doctor/host.ts';
 import { checkCredentials, checkIdentity, checkLink } from '../../doctor/link.ts';
-import { type OfflineReadiness, surveyCache } from '../../doctor/offline-readiness.ts';
+import { type OfflineReadiness, readinessOnDisk } from '../../doctor/offline-readiness.ts';
 import { checkPermissions, grant, permissionsFor } from '../../doctor/permissions.ts';
-import { describeVerdict, type Evidence, judgeReboot } from '../../doctor/reboot.ts';
+import { describeVerdict, judgeReboot } from '../../doctor/reboot.ts';
 import { surroundingsOf } from '../../doctor/self-check.ts';
 import { fetchRehearsal } from '../../doctor/socket.ts';
 import type { HubStatus } from '../../hub.ts';
@@ -18,8 +16,8 @@ import { keyKind } from '../../store/key.ts';
 import { storeOptions } from '../../store/protocol.ts';
 import { TPM_DEVICE } from '../../store/tpm.ts';
 import type { Settings } from '../settings/index.ts';
-import { fetchStatus } from '../status/client.ts';
-import type { Connection, OpenSite } from './installation.ts';
+import { fetchStatus } from '../status.ts';
+import type { NodeClient, OpenInstallation } from './installation.ts';
 
 const ANSWER_MS = 30_000;
 const SEE_STATUS = 'see `outpost status` and `journalctl -u outpost`';
@@ -27,7 +25,7 @@ const SEE_STATUS = 'see `outpost status` and `journalctl -u outpost`';
 type Check = () => Finding | Finding[] | Promise<Finding | Finding[]>;
 
 /** Runs every check that can run. One that throws is a failure, and stops only those that depend on it. */
-export async function examine(settings: Settings, site: OpenSite): Promise<Finding[]> {
+export async function examine(settings: Settings, installation: OpenInstallation): Promise<Finding[]> {
   const findings: Finding[] = [];
   const run = async (name: string, fix: string, check: Check): Promise<boolean> => {
     try {
@@ -41,17 +39,20 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
 
   const status = await fetchStatus(settings).catch(() => undefined);
   const kubelet = runningKubelet();
-  findings.push(...(await checkService(status?.version)), ...(await checkPorts(site.endpoints, status !== undefined)));
+  findings.push(
+    ...(await checkService(status?.version)),
+    ...(await checkPorts(installation.endpoints, status !== undefined)),
+  );
   await run('disk', 'run this as root', () => checkDisk(settings.rootDir));
   findings.push(checkKey(keyKind(storeOptions(settings)), existsSync(TPM_DEVICE)));
   await run('kubelet', 'see `systemctl status kubelet`', () =>
-    checkKubelet(kubelet ?? findKubelet(), site.endpoints.kubelet),
+    checkKubelet(kubelet ?? findKubelet(), installation.endpoints.kubelet),
   );
   if (status) findings.push(...problemsIn(status));
 
-  let connection: Connection | undefined;
+  let connection: NodeClient | undefined;
   await run('settings', 'correct the settings, or run `outpost install`', async () => {
-    connection = await site.connect();
+    connection = await installation.connect();
     return [];
   });
   if (!connection) return findings;
@@ -59,8 +60,8 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   const signal = AbortSignal.timeout(ANSWER_MS);
   const renew =
     'run `kubeadm token create` on the control plane, and give that token to `outpost install` as --join-token';
-  const usable = await run('credentials', renew, () => checkCredentials(options.credentials, Date.now()));
-  const link = await checkLink(send, signal, Date.now);
+  const usable = await run('credentials', renew, () => checkCredentials(options.credentials, options.clock.date()));
+  const link = await checkLink(send, signal, options.clock.date);
   findings.push(...link.findings);
   const online =
     usable && link.online && (await run('identity', renew, () => checkIdentity(send, options.nodeName, signal)));
@@ -69,7 +70,10 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
   let outdated: Set<string> | undefined;
   if (online && kubelet) {
     await run('pods', again, async () => {
-      const old = await withOldAddress(await new Runtime(kubelet.runtimeEndpoint).running(), await site.filtered());
+      const old = await withOldAddress(
+        await new Runtime(kubelet.runtimeEndpoint).running(),
+        await installation.filtered(),
+      );
       outdated = new Set(old.map(({ podUid }) => podUid));
       return checkAddresses(old);
     });
@@ -79,26 +83,21 @@ export async function examine(settings: Settings, site: OpenSite): Promise<Findi
     const fix = 'run this as root; if the hub is older than this command, run `outpost install`';
     findings.push(warn('clients', `their requests cannot be rehearsed: ${message}`, fix));
   };
-  let survey: OfflineReadiness | undefined;
+  let readiness: OfflineReadiness | undefined;
   if (settings.workingMode === 'edge') {
     await run('reboot', `run this as root, with the hub and the container runtime running; ${SEE_STATUS}`, async () => {
       const rehearsal = status && (await fetchRehearsal(settings.rootDir).catch(noRehearsal));
-      const evidence = rehearsal ?? (await surveyFile(settings, options.nodeName));
-      survey = evidence.survey;
+      const evidence = rehearsal ?? { readiness: await readinessOnDisk(options) };
+      readiness = evidence.readiness;
       return describeVerdict(
         await judgeReboot(evidence, kubelet, { ...surroundingsOf(options, rehearsal && status), outdated }),
       );
     });
   }
-  const pods = survey?.pods?.map(({ pod }) => pod) ?? [];
-  if (survey?.node && survey.pods) findings.push(...checkEviction(survey.node, pods));
+  const pods = readiness?.pods?.map(({ pod }) => pod) ?? [];
+  if (readiness?.node && readiness.pods) findings.push(...checkEviction(readiness.node, pods));
   if (online) await run('permissions', again, () => checkPermissions(send, permissionsFor(options, pods)));
   return findings;
-}
-
-async function surveyFile(settings: Settings, nodeName: string): Promise<Evidence> {
-  const cache = await inspectCache(settings, SYSTEM_CLOCK);
-  return { survey: await surveyCache(cache, nodeName).finally(() => cache.store.close()) };
 }
 
 /** What only the running hub knows. */

@@ -15,36 +15,39 @@ import { TPM_DEVICE } from '../../store/tpm.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { addressesOf, checkSettings } from '../settings/check.ts';
 import type { Settings } from '../settings/index.ts';
-import { fetchStatus } from '../status/client.ts';
+import { fetchStatus } from '../status.ts';
 
-export interface Connection {
+export interface NodeClient {
   readonly options: HubOptions;
   /** To the API server as the node, past the hub. */
   readonly send: Handler;
 }
 
-export interface OpenSite extends Installation {
+export interface OpenInstallation extends Installation {
   /** Throws a `SettingError` where the hub would not start. */
-  connect(): Promise<Connection>;
+  connect(): Promise<NodeClient>;
 }
 
 /** Lends `use` the hub's own way to the cluster, with nothing started that would write. */
-export async function withSite<T>(settings: Settings, use: (site: OpenSite) => Promise<T>): Promise<T> {
+export async function withInstallation<T>(
+  settings: Settings,
+  use: (installation: OpenInstallation) => Promise<T>,
+): Promise<T> {
   const opened: { close(): void }[] = [];
-  let connection: Promise<Connection> | undefined;
-  const open = async (): Promise<Connection> => {
+  let connection: Promise<NodeClient> | undefined;
+  const open = async (): Promise<NodeClient> => {
     // sudo drops the proxy settings that kubelet, and so the hub, runs with.
     Object.assign(process.env, runningKubelet()?.environment);
     const options = await checkSettings(settings, SILENT);
-    const upstream = createUpstream({ ...options, cluster: options.credentials.cluster });
+    const upstream = createUpstream(options, options);
     opened.push(upstream, options.credentials);
     await options.credentials.ready();
     return { options, send: upstream.send };
   };
-  const connect = (): Promise<Connection> => (connection ??= open());
+  const connect = (): Promise<NodeClient> => (connection ??= open());
 
   const store = storeOptions(settings);
-  const site: OpenSite = {
+  const installation: OpenInstallation = {
     rootDir: settings.rootDir,
     cacheDir: store.directory,
     interfaceName: settings.enableDummyIf ? settings.dummyIfName : undefined,
@@ -56,7 +59,7 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
     connect,
     isUpToDate: async () => hasStartedWith((await connect()).options),
     usesCredentialPlugin: async () => (await connect()).options.credentials.report().kind === 'exec',
-    clusterCa: async () => (await connect()).options.credentials.cluster.ca,
+    clusterCa: async () => (await connect()).options.cluster.ca,
     key: {
       canSeal: () => keyKind(store) === 'plain' && existsSync(TPM_DEVICE),
       seal: () => sealKey(store),
@@ -80,14 +83,15 @@ export async function withSite<T>(settings: Settings, use: (site: OpenSite) => P
     },
     async filtered(): Promise<KubeletView> {
       const { options, send } = await connect();
+      const { selection, nodepoolName, log, clock } = options;
       const hub = hubFacts(options, readLocalCa(join(settings.rootDir, 'pki')));
-      const filtering = new Filtering({ ...options, hub, namespace: undefined });
+      const filtering = new Filtering({ selection, hub, nodepoolName, log, clock });
       opened.unshift(filtering);
       return new KubeletView(filtering.stage(send), options.nodeName);
     },
   };
   try {
-    return await use(site);
+    return await use(installation);
   } finally {
     for (const part of opened) part.close();
   }

@@ -1,13 +1,14 @@
 import { builtInFilters } from '../../../filters/index.ts';
 import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import { SettingError } from '../../base/setting-error.ts';
 import type { Log } from '../../base/telemetry.ts';
 import { selectFilters } from '../../filtering/selection.ts';
 import { openCredentials } from '../../host/credentials/credentials.ts';
 import { readGivenPair } from '../../host/pki/serving.ts';
 import type { HubOptions } from '../../hub.ts';
-import { SettingError } from '../../kube/setting-error.ts';
+import { DEBUG_VERBOSITY } from '../log.ts';
 import { type Settings, settingsTable } from './index.ts';
-import { flagOf, type Table } from './kinds.ts';
+import { flagOf, type SettingsTable } from './kinds.ts';
 import { podAddress } from './server.ts';
 
 const ANY_ADDRESS = ['0.0.0.0', '::'];
@@ -21,15 +22,18 @@ export async function checkSettings(settings: Settings, log: Log): Promise<HubOp
   checkPorts(settings);
   const addresses = addressesOf(settings);
   const selection = await selectFilters(builtInFilters, settings);
-  const credentials = await openCredentials(settings, log);
+  const clock = SYSTEM_CLOCK;
+  const credentials = await openCredentials(settings, log, clock);
   const { nodeName, cluster } = credentials;
   if (!nodeName) throw new SettingError('--node-name is needed, because the credentials do not name a node');
-  readGivenPair({ ...settings, ...addresses, clusterCa: cluster.ca });
-  return { ...settings, ...addresses, selection, credentials, nodeName, log, clock: SYSTEM_CLOCK };
+  const logRequests = settings.v >= DEBUG_VERBOSITY;
+  const options = { ...settings, ...addresses, selection, credentials, cluster, nodeName, logRequests, log, clock };
+  readGivenPair(options);
+  return options;
 }
 
 export function ignoredSettings(settings: Readonly<Record<string, unknown>>): { flag: string; why: string }[] {
-  return Object.entries(settingsTable as Table).flatMap(([key, { ignored }]) =>
+  return Object.entries(settingsTable as SettingsTable).flatMap(([key, { ignored }]) =>
     ignored && settings[key] !== undefined ? [{ flag: `--${flagOf(key)}`, why: ignored }] : [],
   );
 }

@@ -9,13 +9,13 @@ import {
   parseEvents,
   YAMLException,
 } from 'js-yaml';
-import { SettingError } from '../../kube/setting-error.ts';
-import { flagOf, type Place, type Setting, type Table } from './kinds.ts';
+import { SettingError } from '../../base/setting-error.ts';
+import { flagOf, type Place, type Setting, type SettingsTable } from './kinds.ts';
 
 type Mapping = Record<string, unknown>;
 
 /** The settings of `table` that the YAML file sets. */
-export function readSettingsFile(file: string, table: Table): Mapping {
+export function readSettingsFile(file: string, table: SettingsTable): Mapping {
   const { source, events, typed, texts } = load(file);
   const keys = new Map(Object.keys(table).map((key) => [fold(key), key]));
   const values: Mapping = {};

@@ -1,7 +1,7 @@
 import { builtInFilters } from '../../../filters/index.ts';
+import { SettingError } from '../../base/setting-error.ts';
 import type { Address } from '../../filtering/api.ts';
-import type { Rule } from '../../filtering/rules.ts';
-import { SettingError } from '../../kube/setting-error.ts';
+import type { Rule } from '../../filtering/declaration.ts';
 import { kind, list, listOf, type Place, path, structured, text, toggle } from './kinds.ts';
 
 const names = builtInFilters.map(({ name }) => name).join(', ');

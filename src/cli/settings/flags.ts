@@ -1,20 +1,20 @@
 import { existsSync } from 'node:fs';
 import { type Command, Option } from 'commander';
+import { SettingError } from '../../base/setting-error.ts';
 import { SETTINGS_FILE } from '../../install/layout.ts';
-import { SettingError } from '../../kube/setting-error.ts';
-import { flagOf, type Setting, SWITCH, type Table, type Values } from './kinds.ts';
+import { flagOf, type Setting, type SettingsTable, SWITCH, type Values } from './kinds.ts';
 
-export interface FlagOptions<T extends Table> {
+export interface FlagOptions<T extends SettingsTable> {
   /** The flags that `--help` shows; all, unless given. The others are still accepted. */
   readonly shown?: readonly (keyof T)[];
   /** Without `--config`, read the installed hub's settings file if there is one. */
   readonly installed?: boolean;
   /** Headings for the help, each with the part of the table that goes under it. */
-  readonly sections?: Readonly<Record<string, Table>>;
+  readonly sections?: Readonly<Record<string, SettingsTable>>;
 }
 
 /** Gives a command `--config` and a flag for each setting. The command's action calls the returned function. */
-export function addSettings<T extends Table>(
+export function addSettings<T extends SettingsTable>(
   command: Command,
   table: T,
   options: FlagOptions<T> = {},
@@ -35,7 +35,7 @@ export function addSettings<T extends Table>(
 }
 
 /** Every setting's value: from its flags' texts, else from the file, else its default. */
-export async function resolveSettings<T extends Table>(
+export async function resolveSettings<T extends SettingsTable>(
   table: T,
   flags: Readonly<Record<string, readonly string[] | undefined>>,
   file?: string,

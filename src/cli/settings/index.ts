@@ -1,8 +1,7 @@
 import { cacheSettings } from './cache.ts';
-import { doctorSettings } from './doctor.ts';
 import { filteringSettings } from './filtering.ts';
 import type { Values } from './kinds.ts';
-import { hubSettings, serverSettings } from './server.ts';
+import { doctorSettings, hubSettings, serverSettings } from './server.ts';
 import { upstreamSettings } from './upstream.ts';
 import { yurthubSettings } from './yurthub.ts';
 

@@ -1,7 +1,7 @@
 import { isIP } from 'node:net';
 import { resolve } from 'node:path';
+import { SettingError } from '../../base/setting-error.ts';
 import { parseDuration } from '../../kube/duration.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 
 /** `file:line` of a value in the settings file, by its keys and indexes below the setting. */
 export type Place = (...path: (string | number)[]) => string;
@@ -23,8 +23,8 @@ export interface Setting<T> {
   read?(value: unknown, place: Place): T;
 }
 
-export type Table = Readonly<Record<string, Setting<unknown>>>;
-export type Values<T extends Table> = { readonly [K in keyof T]: ReturnType<T[K]['parse']> };
+export type SettingsTable = Readonly<Record<string, Setting<unknown>>>;
+export type Values<T extends SettingsTable> = { readonly [K in keyof T]: ReturnType<T[K]['parse']> };
 
 /** Without a default, the value is undefined until somebody sets it. */
 export interface Kind<T> {

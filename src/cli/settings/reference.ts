@@ -1,5 +1,5 @@
 import { sections } from './index.ts';
-import { flagOf, type Setting, type Table } from './kinds.ts';
+import { flagOf, type Setting, type SettingsTable } from './kinds.ts';
 
 const INTRODUCTION = `# Settings
 
@@ -26,7 +26,7 @@ A wrong setting exits with code 2 and one line that names it, with its line numb
 
 /** The text of docs/settings.md. */
 export function settingsPage(): string {
-  const parts = Object.entries<Table>(sections).map(([title, table]) => {
+  const parts = Object.entries<SettingsTable>(sections).map(([title, table]) => {
     const rows = Object.entries(table).map(([key, setting]) => `| ${cellsOf(key, setting).join(' | ')} |\n`);
     return `## ${title}\n\n| setting | value | default | meaning |\n| --- | --- | --- | --- |\n${rows.join('')}`;
   });

@@ -41,3 +41,10 @@ export function podAddress(settings: Values<typeof serverSettings>): string {
   if (!settings.enableDummyIf) return settings.bindProxyAddress;
   return settings.dummyIfIp ?? (settings.bindAddress.includes(':') ? HUB_IPV6 : HUB_IPV4);
 }
+
+export const doctorSettings = {
+  annotateNode: toggle(
+    "Keep the hub's version, and whether the pods would start after an offline reboot, in the Node's annotation outpost/verdict.",
+    false,
+  ),
+};

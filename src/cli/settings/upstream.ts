@@ -1,5 +1,5 @@
+import { SettingError } from '../../base/setting-error.ts';
 import { serverUrl } from '../../kube/credentials.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 import { LB_MODES, LINK_DEFAULTS } from '../../upstream/link-options.ts';
 import { choice, integer, kind, list, listOf, path, toggle } from './kinds.ts';
 

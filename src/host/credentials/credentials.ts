@@ -1,6 +1,7 @@
-import type { Log, Metric, Observable } from '../../base/telemetry.ts';
+import type { Clock } from '../../base/clock.ts';
+import { SettingError } from '../../base/setting-error.ts';
+import { gauge, type Log, type Metric, type Observable } from '../../base/telemetry.ts';
 import type { Cluster, Credential, CredentialSource } from '../../kube/credentials.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { KeptCertificate } from '../pki/kept-certificate.ts';
 import { nodeNameIn, validityOf } from '../pki/key-pair.ts';
@@ -9,8 +10,6 @@ import { ExecPlugin } from './exec-plugin.ts';
 import { FollowedLogin } from './followed-login.ts';
 import { type LoginOptions, loginSource } from './logins.ts';
 import { ownCertificate } from './own-certificate.ts';
-
-export type { LoginOptions as CredentialOptions };
 
 export interface CredentialsReport {
   /** The setting that they come from. */
@@ -23,12 +22,12 @@ export interface CredentialsReport {
 }
 
 /** Reads the files, and throws a `SettingError` where they will not do. It writes and sends nothing before `start`. */
-export async function openCredentials(options: LoginOptions, log: Log): Promise<Credentials> {
+export async function openCredentials(options: LoginOptions, log: Log, clock: Clock): Promise<Credentials> {
   const { setting, load } = loginSource(options);
   const followed = new FollowedLogin(load, log);
   try {
     await followed.open();
-    return new Credentials(options, setting, followed, log);
+    return new Credentials(options, setting, followed, log, clock);
   } catch (error) {
     followed.close();
     throw error instanceof SettingError ? error : new SettingError(`${setting}: ${(error as Error).message}`);
@@ -43,6 +42,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   readonly followed: FollowedLogin;
   readonly #setting: string;
   readonly #log: Log;
+  readonly #clock: Clock;
   readonly #plugin: ExecPlugin | undefined;
   readonly #own: KeptCertificate | undefined;
   readonly #expiries = new WeakMap<Credential, number>();
@@ -52,7 +52,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   #rereading: Promise<void> | undefined;
   #failing = false;
 
-  constructor(options: LoginOptions, setting: string, followed: FollowedLogin, log: Log) {
+  constructor(options: LoginOptions, setting: string, followed: FollowedLogin, log: Log, clock: Clock) {
     const { cluster, credential, exec, user, problem } = followed.login;
     const servers = options.serverAddr?.length ? options.serverAddr : cluster.servers;
     let discovered = '';
@@ -69,7 +69,8 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     this.#setting = setting;
     this.followed = followed;
     this.#log = log;
-    this.#plugin = exec && new ExecPlugin(exec, log);
+    this.#clock = clock;
+    this.#plugin = exec && new ExecPlugin(exec, log, clock);
 
     const bootstraps = options.bootstrapFile !== undefined || options.joinToken !== undefined;
     // A certificate that a power cut has damaged, or that kubelet has yet to get, must not cost the node its cache.
@@ -82,8 +83,8 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     const onDiscovery = (ca: string): void => {
       discovered = ca;
     };
-    const own = { ...options, nodeName: this.nodeName, cluster: this.cluster, log, needed, onDiscovery };
-    this.#own = ownCertificate(own, () => this.#connect as Connect);
+    const own = { nodeName: this.nodeName, cluster: this.cluster, log, clock, needed, onDiscovery };
+    this.#own = ownCertificate(options, own, () => this.#connect as Connect);
   }
 
   /** Runs the exec plugin, and keeps the hub's own certificate. It waits for neither. */
@@ -125,18 +126,12 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   metrics(): Metric[] {
     const { expires, problem } = this.report();
     return [
-      {
-        name: 'outpost_credentials_usable',
-        help: 'Whether there are credentials to send requests with.',
-        type: 'gauge',
-        samples: [{ value: problem ? 0 : 1 }],
-      },
-      {
-        name: 'outpost_client_certificate_expiry_timestamp_seconds',
-        help: 'When the client certificate in use expires.',
-        type: 'gauge',
-        samples: expires ? [{ value: Date.parse(expires) / 1000 }] : [],
-      },
+      gauge('outpost_credentials_usable', 'Whether there are credentials to send requests with.', problem ? 0 : 1),
+      gauge(
+        'outpost_client_certificate_expiry_timestamp_seconds',
+        'When the client certificate in use expires.',
+        expires ? Date.parse(expires) / 1000 : undefined,
+      ),
     ];
   }
 
@@ -171,7 +166,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   }
 
   #works(credential: Credential | undefined): boolean {
-    return credential !== undefined && Date.now() <= this.#expiry(credential) && !this.#lapsed.has(credential);
+    return credential !== undefined && this.#clock.date() <= this.#expiry(credential) && !this.#lapsed.has(credential);
   }
 
   #expiry(credential: Credential): number {

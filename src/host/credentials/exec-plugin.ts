@@ -1,15 +1,16 @@
 import { execFile } from 'node:child_process';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { backOff } from '../../base/back-off.ts';
+import type { Clock } from '../../base/clock.ts';
 import type { Log } from '../../base/telemetry.ts';
 import type { Credential, CredentialSource } from '../../kube/credentials.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import { parseKeyPair } from '../pki/key-pair.ts';
 
 /** A request waits for a run only this long after its start. Then it fails, so that the cache can answer. */
-const PATIENCE_MS = 1000;
+const WAIT_MS = 1000;
 const RUN_TIMEOUT_MS = 60_000;
-const FIRST_RETRY_MS = 1000;
-const LONGEST_RETRY_MS = 10_000;
+const RETRIES = { firstMs: 1000, longestMs: 10_000 };
 /** The next run starts this long before the credential expires, so that no request has to wait for it. */
 const AHEAD_MS = 60_000;
 
@@ -28,36 +29,38 @@ export class ExecPlugin implements CredentialSource {
   problem: string | undefined;
   readonly #config: ExecConfig;
   readonly #log: Log;
+  readonly #clock: Clock;
   readonly #closing = new AbortController();
   #held: { credential: Credential; renewAt: number; expiresAt: number } | undefined;
   #running: { finished: Promise<void>; waited: Promise<void> } | undefined;
   #last: Credential = {};
   #notBefore = 0;
-  #retry = FIRST_RETRY_MS;
+  #failures = 0;
 
-  constructor(config: ExecConfig, log: Log) {
+  constructor(config: ExecConfig, log: Log, clock: Clock) {
+    this.#clock = clock;
     this.#config = config;
     this.#log = log;
   }
 
   current(): Credential | Promise<Credential> {
-    if (Date.now() >= (this.#held?.renewAt ?? 0)) void this.run();
-    const usable = this.#held && Date.now() < this.#held.expiresAt;
+    if (this.#clock.date() >= (this.#held?.renewAt ?? 0)) void this.run();
+    const usable = this.#held && this.#clock.date() < this.#held.expiresAt;
     return usable || !this.#running ? this.#credential() : this.#running.waited.then(() => this.#credential());
   }
 
   rejected(credential: Credential): void {
     // One that is brand new is the server's to refuse, and the caller is told so.
-    if (credential === this.#held?.credential && performance.now() >= this.#notBefore) this.#held = undefined;
+    if (credential === this.#held?.credential && this.#clock.now() >= this.#notBefore) this.#held = undefined;
   }
 
   /** Resolves when the run in progress, or a new one if it is time, has finished. */
   async run(): Promise<void> {
-    if (!this.#running && performance.now() >= this.#notBefore) {
+    if (!this.#running && this.#clock.now() >= this.#notBefore) {
       const finished = this.#obtain().finally(() => {
         this.#running = undefined;
       });
-      this.#running = { finished, waited: Promise.race([finished, sleep(PATIENCE_MS, undefined, { ref: false })]) };
+      this.#running = { finished, waited: Promise.race([finished, sleep(WAIT_MS, undefined, { ref: false })]) };
     }
     await this.#running?.finished;
   }
@@ -76,21 +79,21 @@ export class ExecPlugin implements CredentialSource {
     const { command } = this.#config;
     try {
       const { credential, expiresAt } = parseOutput(await this.#execute());
-      const renewAt = expiresAt - Math.min(AHEAD_MS, (expiresAt - Date.now()) / 4);
+      const renewAt = expiresAt - Math.min(AHEAD_MS, (expiresAt - this.#clock.date()) / 4);
       const same = JSON.stringify(credential) === JSON.stringify(this.#last);
       this.#last = same ? this.#last : credential;
       this.#held = { credential: this.#last, renewAt, expiresAt };
       if (this.problem) this.#log.info({ command }, 'the exec plugin works again');
       this.problem = undefined;
-      this.#retry = FIRST_RETRY_MS;
+      this.#failures = 0;
     } catch (error) {
       const problem = `the exec plugin ${command} failed: ${(error as Error).message}`;
       if (!this.problem && !this.#closing.signal.aborted) this.#log.warn({ reason: problem }, 'no credentials');
       this.problem = problem;
-      if (this.#held && Date.now() >= this.#held.expiresAt) this.#held = undefined;
-      this.#retry = Math.min(this.#retry * 2, LONGEST_RETRY_MS);
+      if (this.#held && this.#clock.date() >= this.#held.expiresAt) this.#held = undefined;
+      this.#failures++;
     }
-    this.#notBefore = performance.now() + this.#retry;
+    this.#notBefore = this.#clock.now() + backOff(RETRIES, 1 + this.#failures);
   }
 
   #execute(): Promise<string> {

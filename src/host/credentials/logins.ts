@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { hostPort } from '../../base/net.ts';
-import { SettingError } from '../../kube/setting-error.ts';
+import { SettingError } from '../../base/setting-error.ts';
 import { type KeyPair, nodeNameIn, parseKeyPair, validityOf } from '../pki/key-pair.ts';
 import { pinned } from './bootstrap.ts';
 import { type AuthInfo, authorities, type Read, readKubeconfig } from './kubeconfig.ts';

@@ -1,5 +1,6 @@
 import type { X509Certificate } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { Clock } from '../../base/clock.ts';
 import type { Log } from '../../base/telemetry.ts';
 import type { Cluster } from '../../kube/credentials.ts';
 import { StatusError } from '../../kube/status.ts';
@@ -11,24 +12,24 @@ import { certificateFiles, type LoginOptions, savedCaFile } from './logins.ts';
 
 const NEED_POLL_MS = 1000;
 
-export interface OwnCertificateOptions extends LoginOptions {
+export interface OwnCertificateParts {
   readonly nodeName: string;
   readonly cluster: Cluster;
   readonly log: Log;
+  readonly clock: Clock;
   /** False while other credentials work. */
   needed(): boolean;
   onDiscovery(ca: string): void;
 }
 
 /** A client certificate of the hub's own: got with the bootstrap token, and from then on renewed with itself. */
-export function ownCertificate(options: OwnCertificateOptions, connect: () => Connect): KeptCertificate {
-  const {
-    cluster,
-    nodeName,
-    log,
-    hubCertOrganizations: organizations = [],
-    discoveryTokenCaCertHash: pins = [],
-  } = options;
+export function ownCertificate(
+  options: LoginOptions,
+  parts: OwnCertificateParts,
+  connect: () => Connect,
+): KeptCertificate {
+  const { cluster, nodeName, log, clock } = parts;
+  const { hubCertOrganizations: organizations = [], discoveryTokenCaCertHash: pins = [] } = options;
   const saveCa = saver(savedCaFile(options), log);
   // Where the CA is unknown, a saved certificate is another cluster's.
   const suits = (cert: X509Certificate): boolean => cluster.ca !== '' && nodeNameIn(cert) === nodeName;
@@ -42,7 +43,7 @@ export function ownCertificate(options: OwnCertificateOptions, connect: () => Co
   }
 
   async function obtain(signal: AbortSignal): Promise<KeyPair> {
-    while (!options.needed()) await sleep(NEED_POLL_MS, undefined, { signal });
+    while (!parts.needed()) await sleep(NEED_POLL_MS, undefined, { signal });
     const request = { nodeName, organizations, signal, log };
     try {
       if (kept.current) return await requestNodeCertificate(connect(), cluster, kept.current, request);
@@ -50,7 +51,7 @@ export function ownCertificate(options: OwnCertificateOptions, connect: () => Co
       if (!(error instanceof StatusError && error.status.code === 401)) throw error;
     }
     const token = await bootstrapToken();
-    if (cluster.ca === '') options.onDiscovery(await discoverCa(connect(), cluster, { token, pins }));
+    if (cluster.ca === '') parts.onDiscovery(await discoverCa(connect(), cluster, { token, pins }));
     if (cluster.ca) await saveCa(cluster.ca);
     return requestNodeCertificate(connect(), cluster, { token }, request).catch((error) => {
       const refused = error instanceof StatusError && error.status.code === 401;
@@ -58,6 +59,13 @@ export function ownCertificate(options: OwnCertificateOptions, connect: () => Co
     });
   }
 
-  const kept = new KeptCertificate({ ...certificateFiles(options), what: 'client certificate', log, obtain, suits });
+  const kept = new KeptCertificate({
+    ...certificateFiles(options),
+    what: 'client certificate',
+    log,
+    clock,
+    obtain,
+    suits,
+  });
   return kept;
 }

@@ -1,16 +1,16 @@
 import { randomBytes } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { CertificateSigningRequest } from 'kubernetes-types/certificates/v1.d.ts';
+import { backOff } from '../../base/back-off.ts';
 import type { Log } from '../../base/telemetry.ts';
-import type { Caller, Handler } from '../../kube/handler.ts';
+import type { Handler } from '../../kube/handler.ts';
 import { callJson } from '../../kube/own-request.ts';
 import { StatusError } from '../../kube/status.ts';
 import type { KeyPair } from './key-pair.ts';
 import { make, type Subject } from './make.ts';
 
 const CSRS = '/apis/certificates.k8s.io/v1/certificatesigningrequests';
-const FIRST_PAUSE_MS = 200;
-const LONGEST_PAUSE_MS = 30_000;
+const POLLS = { firstMs: 200, longestMs: 30_000, factor: 1.5 };
 
 /** Our keys encipher nothing, but OpenYurt's approver knows a hub's request by exactly these. */
 export const KEY_USAGES = ['digital signature', 'key encipherment'];
@@ -24,19 +24,19 @@ export interface CertificateRequest extends Subject {
 export async function requestCertificate(
   handle: Handler,
   { signerName, usages, ...subject }: CertificateRequest,
-  { log, ...options }: { signal: AbortSignal; log: Log; caller?: Caller },
+  { signal, log }: { signal: AbortSignal; log: Log },
 ): Promise<KeyPair> {
   const { pem, key } = await make({ make: 'csr', ...subject });
   const name = `outpost-${randomBytes(6).toString('hex')}`;
   const json = { metadata: { name }, spec: { request: btoa(pem), signerName, usages } };
   let submitted = false;
-  for (let pause = FIRST_PAUSE_MS; ; pause = Math.min(pause * 1.5, LONGEST_PAUSE_MS)) {
+  for (let round = 1; ; round++) {
     try {
       if (submitted) {
-        const cert = issued(await callJson(handle, 'GET', `${CSRS}/${name}`, options));
+        const cert = issued(await callJson(handle, 'GET', `${CSRS}/${name}`, { signal }));
         if (cert) return { cert, key };
       } else {
-        await callJson(handle, 'POST', CSRS, { ...options, json });
+        await callJson(handle, 'POST', CSRS, { signal, json });
         submitted = true;
         log.info({ csr: name, signerName }, 'waiting for a certificate signing request to be approved');
       }
@@ -46,7 +46,7 @@ export async function requestCertificate(
       if (code === 409) submitted = true;
       else if (code < 500 && code !== 429) throw error;
     }
-    await sleep(pause, undefined, { signal: options.signal });
+    await sleep(backOff(POLLS, round), undefined, { signal });
   }
 }
 

@@ -1,12 +1,13 @@
 import { X509Certificate } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { backOff } from '../../base/back-off.ts';
+import type { Clock } from '../../base/clock.ts';
 import type { Log } from '../../base/telemetry.ts';
 import { type KeyPair, readSavedPair, saver, validityOf } from './key-pair.ts';
 
 /** The clock can jump, and the server can refuse the certificate, so no wait is trusted for longer than this. */
 const CHECK_MS = 2000;
-const FIRST_RETRY_MS = 1000;
-const LONGEST_RETRY_MS = 15 * 60_000;
+const RETRIES = { firstMs: 1000, longestMs: 15 * 60_000 };
 
 export interface KeptCertificateOptions {
   readonly file: string;
@@ -15,6 +16,7 @@ export interface KeptCertificateOptions {
   /** For the log: "serving certificate". */
   readonly what: string;
   readonly log: Log;
+  readonly clock: Clock;
   obtain(signal: AbortSignal): Promise<KeyPair>;
   /** Whether a saved certificate still fits the settings. */
   suits?(certificate: X509Certificate): boolean;
@@ -61,7 +63,7 @@ export class KeptCertificate {
   #untilRenewal(): number {
     if (!this.current || this.current === this.#refused) return 0;
     const { from, to } = validityOf(this.current.cert);
-    return from + (to - from) * this.#renewAtShare - Date.now();
+    return from + (to - from) * this.#renewAtShare - this.#options.clock.date();
   }
 
   async #keep(): Promise<never> {
@@ -69,10 +71,9 @@ export class KeptCertificate {
     const { signal } = this.#closing;
     const save = saver(file, log);
     if (this.current && this.#source !== file) await save(this.current.cert + this.current.key);
-    let retry = FIRST_RETRY_MS;
-    for (;;) {
+    for (let attempts = 1; ; attempts++) {
       for (let wait = this.#untilRenewal(); wait > 0; wait = this.#untilRenewal()) {
-        retry = FIRST_RETRY_MS;
+        attempts = 1;
         await sleep(Math.min(wait, CHECK_MS), undefined, { signal });
       }
       try {
@@ -89,8 +90,7 @@ export class KeptCertificate {
         this.problem = (error as Error).message;
       }
       // After a success too: to a clock that runs far ahead every new certificate looks old.
-      await sleep(retry, undefined, { signal });
-      retry = Math.min(retry * 2, LONGEST_RETRY_MS);
+      await sleep(backOff(RETRIES, attempts), undefined, { signal });
     }
   }
 }

@@ -2,7 +2,7 @@ import { X509Certificate } from 'node:crypto';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { type Log, SILENT } from '../../base/telemetry.ts';
-import { SERVICE_NAMES } from '../../kube/service-names.ts';
+import { SERVICE_NAMES } from '../../kube/objects.ts';
 import { certificatesIn, type KeyPair, readSavedPair, saver } from './key-pair.ts';
 
 const FILE = 'local.pem';

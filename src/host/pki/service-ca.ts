@@ -3,7 +3,7 @@ import { statSync } from 'node:fs';
 import { isIP } from 'node:net';
 import { join } from 'node:path';
 import { type Log, SILENT } from '../../base/telemetry.ts';
-import { SERVICE_NAMES } from '../../kube/service-names.ts';
+import { SERVICE_NAMES } from '../../kube/objects.ts';
 import { certificatesIn, type KeyPair, readSavedPair, saver } from './key-pair.ts';
 import { COMMON_NAME, type LocalCa } from './local-ca.ts';
 
@@ -38,6 +38,7 @@ export async function makeServiceCa(
   local: LocalCa,
   { clusterIP, names }: { clusterIP: string; names: readonly string[] },
   log: Log,
+  now: number,
 ): Promise<ServiceCa> {
   const { make } = await import('./make.ts');
   const all = [...new Set([clusterIP, ...namesIn(local.serving.cert), ...SERVICE_NAMES, ...names])];
@@ -45,7 +46,7 @@ export async function makeServiceCa(
   const { pem, key } = await make({ make: 'chain', ...order });
   await saver(join(dir, FILE), log)(pem + key);
   log.info({ clusterIP }, 'made the CA for the kubernetes Service');
-  return fromChain({ cert: pem, key }, local, Date.now()) as ServiceCa;
+  return fromChain({ cert: pem, key }, local, now) as ServiceCa;
 }
 
 /** PEM, or nothing before the hub has first reached the cluster. */

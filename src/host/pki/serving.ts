@@ -1,10 +1,13 @@
 import type { X509Certificate } from 'node:crypto';
 import { join } from 'node:path';
-import type { Log, Metric, Observable } from '../../base/telemetry.ts';
+import type { Clock } from '../../base/clock.ts';
+import { Notifier } from '../../base/notifier.ts';
+import { SettingError } from '../../base/setting-error.ts';
+import { gauge, type Log, type Metric, type Observable } from '../../base/telemetry.ts';
+import type { Cluster } from '../../kube/credentials.ts';
 import type { Handler } from '../../kube/handler.ts';
+import { SERVICE_NAMES } from '../../kube/objects.ts';
 import { callJson } from '../../kube/own-request.ts';
-import { SERVICE_NAMES } from '../../kube/service-names.ts';
-import { SettingError } from '../../kube/setting-error.ts';
 import { KeptCertificate } from './kept-certificate.ts';
 import { certificatesIn, type KeyPair, readKeyPair, validityOf } from './key-pair.ts';
 import { covers, type LocalCa } from './local-ca.ts';
@@ -18,15 +21,13 @@ export interface ServingSettings {
   readonly tlsPrivateKeyFile?: string;
   /** The hub's address for pods. */
   readonly address: string;
-  /** PEM. Absent where the cluster uses the system's roots. */
-  readonly clusterCa?: string;
+  readonly cluster: Cluster;
 }
 
 export interface ServingOptions extends ServingSettings {
-  readonly local: LocalCa;
   readonly nodeName: string;
-  readonly send: Handler;
   readonly log: Log;
+  readonly clock: Clock;
 }
 
 export interface ServingReport {
@@ -39,7 +40,8 @@ export interface ServingReport {
 
 /** The pair that --tls-cert-file names, if any. Throws a `SettingError` where pods could not trust it. */
 export function readGivenPair(settings: ServingSettings): KeyPair | undefined {
-  const { tlsCertFile, tlsPrivateKeyFile, servingCert, address, clusterCa } = settings;
+  const { tlsCertFile, tlsPrivateKeyFile, servingCert, address } = settings;
+  const clusterCa = settings.cluster.ca;
   if (!tlsCertFile) {
     if (tlsPrivateKeyFile) throw new SettingError('--tls-private-key-file needs --tls-cert-file');
     return undefined;
@@ -61,17 +63,21 @@ export function readGivenPair(settings: ServingSettings): KeyPair | undefined {
 }
 
 /** What pods are shown: a certificate signed by the cluster while there is a valid one, else the local CA's. */
-export class ServingCertificate implements Observable<ServingReport> {
+export class ServingCertificate extends Notifier implements Observable<ServingReport> {
   current: KeyPair;
   readonly #options: ServingOptions;
-  readonly #listeners = new Set<() => void>();
+  readonly #local: KeyPair;
+  readonly #send: Handler;
   readonly #kept: KeptCertificate | undefined;
   #given: KeyPair | undefined;
   #givenProblem: string | undefined;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(options: ServingOptions) {
-    const { rootDir, servingCert, address, local, log } = options;
+  constructor(options: ServingOptions, local: LocalCa, send: Handler) {
+    super();
+    const { rootDir, servingCert, address, log, clock } = options;
+    this.#local = local.serving;
+    this.#send = send;
     this.#options = options;
     this.#given = readGivenPair(options);
     if (servingCert === 'cluster') {
@@ -79,6 +85,7 @@ export class ServingCertificate implements Observable<ServingReport> {
         file: join(rootDir, 'pki/cluster-serving.pem'),
         what: 'serving certificate',
         log,
+        clock,
         obtain: (signal): Promise<KeyPair> => this.#request(signal),
         suits: (certificate): boolean => covers(certificate, [address]),
         onChange: (): void => this.#choose(),
@@ -89,11 +96,7 @@ export class ServingCertificate implements Observable<ServingReport> {
 
   /** Whether pods that know only the cluster's CA can trust the hub now. */
   get clusterSigned(): boolean {
-    return this.current !== this.#options.local.serving;
-  }
-
-  onChange(listener: () => void): void {
-    this.#listeners.add(listener);
+    return this.current !== this.#local;
   }
 
   start(): void {
@@ -120,18 +123,16 @@ export class ServingCertificate implements Observable<ServingReport> {
   metrics(): Metric[] {
     const { expires, problem } = this.report();
     return [
-      {
-        name: 'outpost_serving_certificate_expiry_timestamp_seconds',
-        help: "When the cluster-signed serving certificate expires. The local CA's never does.",
-        type: 'gauge',
-        samples: expires ? [{ value: Date.parse(expires) / 1000 }] : [],
-      },
-      {
-        name: 'outpost_serving_certificate_ok',
-        help: 'Whether pods are shown the kind of certificate that the settings ask for, and it can be renewed.',
-        type: 'gauge',
-        samples: [{ value: problem ? 0 : 1 }],
-      },
+      gauge(
+        'outpost_serving_certificate_expiry_timestamp_seconds',
+        "When the cluster-signed serving certificate expires. The local CA's never does.",
+        expires ? Date.parse(expires) / 1000 : undefined,
+      ),
+      gauge(
+        'outpost_serving_certificate_ok',
+        'Whether pods are shown the kind of certificate that the settings ask for, and it can be renewed.',
+        problem ? 0 : 1,
+      ),
     ];
   }
 
@@ -143,7 +144,8 @@ export class ServingCertificate implements Observable<ServingReport> {
   #valid(): KeyPair | undefined {
     const signed = this.#signed();
     const validity = signed && validityOf(signed.cert);
-    return validity && validity.from <= Date.now() && Date.now() < validity.to ? signed : undefined;
+    const now = this.#options.clock.date();
+    return validity && validity.from <= now && now < validity.to ? signed : undefined;
   }
 
   #problem(): string | undefined {
@@ -155,12 +157,12 @@ export class ServingCertificate implements Observable<ServingReport> {
 
   #choose(): void {
     if (this.#given) this.#reread();
-    const next = this.#valid() ?? this.#options.local.serving;
+    const next = this.#valid() ?? this.#local;
     if (next.cert === this.current.cert) return;
     this.current = next;
     if (this.clusterSigned) this.#options.log.info(this.report(), 'serving pods a new cluster-signed certificate');
     else this.#warn();
-    for (const listener of this.#listeners) listener();
+    this.notify();
   }
 
   #warn(): void {
@@ -179,7 +181,8 @@ export class ServingCertificate implements Observable<ServingReport> {
   }
 
   async #request(signal: AbortSignal): Promise<KeyPair> {
-    const { send, nodeName, address, log } = this.#options;
+    const send = this.#send;
+    const { nodeName, address, log } = this.#options;
     const { KEY_USAGES, requestCertificate } = await import('./csr.ts');
     const path = '/api/v1/namespaces/default/services/kubernetes';
     const { spec } = await callJson<{ spec: { clusterIPs: string[] } }>(send, 'GET', path, { signal });

@@ -4,9 +4,9 @@ import type { Connection, OpenRequest } from '../connections.ts';
 import type { ServerContext } from '../exchange.ts';
 import type { Certificate, Handshakes } from '../handshakes.ts';
 import { COSTS } from '../limits.ts';
-import type { Client, Reason, Unserved } from '../unserved.ts';
+import type { ClientOrigin, Reason, Unserved } from '../unserved.ts';
 import { peekRecord, serverNameIn } from './client-hello.ts';
-import { type Dialer, Dialers } from './dialers.ts';
+import { type ClientProcess, ClientProcesses } from './client-processes.ts';
 import { type Authority, doubtAbout } from './trust.ts';
 
 const SERVICE_PORT = 443;
@@ -27,7 +27,7 @@ export interface ForwardOptions {
   dial(signal: AbortSignal): Promise<Socket>;
 }
 
-type Doubt = { readonly client: Client; readonly reason: Reason };
+type Doubt = { readonly client: ClientOrigin; readonly reason: Reason };
 
 /**
  * Takes the connections that were meant for the `kubernetes` Service. Their clients worked without the hub, so one
@@ -35,16 +35,17 @@ type Doubt = { readonly client: Client; readonly reason: Reason };
  */
 export class Forwarder {
   readonly #options: ForwardOptions;
-  readonly #front: ServerContext;
+  readonly #context: ServerContext;
   readonly #handshakes: Handshakes;
   readonly #unserved: Unserved;
-  readonly #dialers = new Dialers();
+  readonly #processes: ClientProcesses;
   /** The last look-up for each address. They run one after another, so a flood delays only its own pod. */
-  readonly #lookups = new Map<string, Promise<Dialer[]>>();
+  readonly #lookups = new Map<string, Promise<ClientProcess[]>>();
 
-  constructor(options: ForwardOptions, front: ServerContext, handshakes: Handshakes, unserved: Unserved) {
+  constructor(options: ForwardOptions, context: ServerContext, handshakes: Handshakes, unserved: Unserved) {
     this.#options = options;
-    this.#front = front;
+    this.#context = context;
+    this.#processes = new ClientProcesses(context.clock);
     this.#handshakes = handshakes;
     this.#unserved = unserved;
   }
@@ -55,49 +56,49 @@ export class Forwarder {
     if (!record) return;
     const name = serverNameIn(record);
     const offer = name === undefined ? undefined : this.#options.offer(name);
-    const dialers = await this.#lookUp(connection);
-    const client = dialers[0] ?? { address };
-    const doubt = offer ? await this.#doubt(client, dialers, offer) : { client, reason: 'unknown-name' as const };
+    const processes = await this.#lookUp(connection);
+    const client = processes[0] ?? { address };
+    const doubt = offer ? await this.#doubt(client, processes, offer) : { client, reason: 'unknown-name' as const };
     if (socket.destroyed || (doubt && (await this.#relay(connection, doubt)))) return;
-    await this.#front.turns.wait();
+    await this.#context.scheduler.wait();
     if (!offer) this.#unserved.note(client, 'failed', 'unknown-name');
     if (!offer || socket.destroyed) socket.destroy();
     else this.#handshakes.begin(connection, client, true, offer.certificate);
   }
 
-  #lookUp({ socket, address }: Connection): Promise<Dialer[]> {
+  #lookUp({ socket, address }: Connection): Promise<ClientProcess[]> {
     const { host, port, clusterIP } = this.#options;
     // Cilium rewrites the address in the client's socket itself.
     const targets = [
       { host: clusterIP() ?? host, port: SERVICE_PORT },
       { host, port },
     ];
-    const find = async (): Promise<Dialer[]> => {
-      await this.#front.turns.wait();
-      return socket.destroyed ? [] : this.#dialers.find(address, socket.remotePort ?? 0, targets);
+    const find = async (): Promise<ClientProcess[]> => {
+      await this.#context.scheduler.wait();
+      return socket.destroyed ? [] : this.#processes.find(address, socket.remotePort ?? 0, targets);
     };
     const lookup = Promise.resolve(this.#lookups.get(address))
       .then(find)
-      .catch((): Dialer[] => []);
+      .catch((): ClientProcess[] => []);
     this.#lookups.set(address, lookup);
     return lookup.finally(() => this.#lookups.get(address) === lookup && this.#lookups.delete(address));
   }
 
-  async #doubt(client: Client, dialers: Dialer[], { authority }: Offer): Promise<Doubt | undefined> {
-    if (dialers.length === 0) {
+  async #doubt(client: ClientOrigin, processes: ClientProcess[], { authority }: Offer): Promise<Doubt | undefined> {
+    if (processes.length === 0) {
       const reason = this.#handshakes.failureOf(client) ?? (authority && 'unknown-process');
       return reason && { client, reason };
     }
-    for (const dialer of dialers) {
-      const reason = (await doubtAbout(dialer, authority)) ?? this.#handshakes.failureOf(dialer);
-      if (reason) return { client: dialer, reason };
+    for (const process of processes) {
+      const reason = (await doubtAbout(process, authority)) ?? this.#handshakes.failureOf(process);
+      if (reason) return { client: process, reason };
     }
     return undefined;
   }
 
   /** False where no server can be reached. Throws where the pod has too many streams open. */
   async #relay(connection: Connection, { client, reason }: Doubt): Promise<boolean> {
-    const { connections, quotas } = this.#front;
+    const { connections, quotas } = this.#context;
     const { socket, address } = connection;
     // Its token is hidden in its TLS, so its address stands for it.
     const release = quotas.streams.take(address);

@@ -1,5 +1,7 @@
+import { createReadStream } from 'node:fs';
+import { open } from 'node:fs/promises';
 import { dirname, isAbsolute, join } from 'node:path';
-import { readSmallFile, readStart } from './files.ts';
+import { text } from 'node:stream/consumers';
 
 const EMBEDDED_CA = /certificate-authority-data"?: *["']?([\w+/=]+)/g;
 const CA_FILE = /certificate-authority"?: *["']?([^\s"',}]+)/g;
@@ -53,4 +55,23 @@ function valuesOf(args: readonly string[], flags: readonly string[]): string[] {
     const [name = '', value = args[i + 1] ?? ''] = arg.split(/=(.*)/s);
     return flags.includes(name) && value ? [value] : [];
   });
+}
+
+const MAX_BYTES = 1 << 18;
+const O_PATH = 0o10000000;
+
+/** A pod decides how long its files are, its command line and environment among them. */
+export function readStart(path: string): Promise<string> {
+  return text(createReadStream(path, { end: MAX_BYTES - 1, highWaterMark: 1 << 14 }));
+}
+
+/** A pod may have put a link to a device or a pipe there. O_PATH finds the file without opening it. */
+export async function readSmallFile(path: string): Promise<string> {
+  const found = await open(path, O_PATH);
+  try {
+    const stats = await found.stat();
+    return stats.isFile() && stats.size > 0 ? await readStart(`/proc/self/fd/${found.fd}`) : '';
+  } finally {
+    await found.close();
+  }
 }

@@ -1,9 +1,8 @@
 import { readdir, readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Reason } from '../unserved.ts';
-import type { Dialer } from './dialers.ts';
-import { readSmallFile } from './files.ts';
-import { embeddedCasIn, ownLoginOf } from './own-login.ts';
+import type { ClientProcess } from './client-processes.ts';
+import { embeddedCasIn, ownLoginOf, readSmallFile } from './own-login.ts';
 
 const CNI_CONFIG = '/etc/cni/net.d';
 const ACCOUNT_MOUNT = /^(?:\S+ ){4}(\S*\/secrets\/kubernetes\.io\/serviceaccount) /m;
@@ -19,18 +18,18 @@ export interface Authority {
  * Why the hub could probably not serve this process. A handshake cannot be taken back once it has begun, so the hub
  * judges beforehand, by the files that the process has. There is no `authority` under a cluster-signed certificate.
  */
-export async function doubtAbout(dialer: Dialer, authority?: Authority): Promise<Reason | undefined> {
-  const own = dialer.podUid ? await ownLoginOf(dialer.pid).catch(() => undefined) : undefined;
+export async function doubtAbout(process: ClientProcess, authority?: Authority): Promise<Reason | undefined> {
+  const own = process.podUid ? await ownLoginOf(process.pid).catch(() => undefined) : undefined;
   if (own?.hasCertificate) return 'client-certificate';
   if (!authority) return undefined;
   // Clients read their CA once, as they start.
-  if (dialer.startedAt < authority.since) return 'started-before-ca';
-  const bundles = await bundlesOf(dialer).catch(() => []);
+  if (process.startedAt < authority.since) return 'started-before-ca';
+  const bundles = await bundlesOf(process).catch(() => []);
   const hasCa = (bundle: string): boolean => bundle.includes(authority.ca.trim());
   return bundles.length > 0 && [...bundles, ...(own?.bundles ?? [])].every(hasCa) ? undefined : 'lacks-ca';
 }
 
-async function bundlesOf({ pid, podUid, executable }: Dialer): Promise<string[]> {
+async function bundlesOf({ pid, podUid, executable }: ClientProcess): Promise<string[]> {
   if (podUid) {
     const mount = ACCOUNT_MOUNT.exec(await readFile(`/proc/${pid}/mountinfo`, 'utf8'))?.[1];
     return mount ? [await readSmallFile(`/proc/${pid}/root${mount}/ca.crt`)] : [];

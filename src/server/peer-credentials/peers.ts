@@ -1,9 +1,9 @@
 import type { Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isConnected } from '../../base/net.ts';
+import { yielder } from '../../base/proc.ts';
 import type { Log } from '../../base/telemetry.ts';
 import type { Unserved } from '../unserved.ts';
-import { pacer } from './pace.ts';
 import { isTrustedUser, TrustedProcesses } from './processes.ts';
 import { findOwners } from './sockets.ts';
 
@@ -58,8 +58,8 @@ export class PeerCredentials {
   }
 
   async #answer(batch: readonly Query[]): Promise<void> {
-    const pace = pacer();
-    const owners = await findOwners(batch.map(({ socket }) => socket).filter(isConnected), pace);
+    const yieldIfDue = yielder();
+    const owners = await findOwners(batch.map(({ socket }) => socket).filter(isConnected), yieldIfDue);
     const byLink = new Map<string, Query>();
     for (const query of batch) {
       const owner = owners.get(query.socket);
@@ -70,7 +70,7 @@ export class PeerCredentials {
       else this.#refuse(query, undefined, 'the kernel lists no open socket for it');
     }
     const links = new Set(byLink.keys());
-    if (links.size > 0) await this.#processes.claim(links, (link) => byLink.get(link)?.answer(true), pace);
+    if (links.size > 0) await this.#processes.claim(links, (link) => byLink.get(link)?.answer(true), yieldIfDue);
     const why = `it is in a container, hidden from the hub's user, or none of --trusted-executables=${this.#executables}`;
     for (const link of links) this.#refuse(byLink.get(link) as Query, false, why);
   }

@@ -1,6 +1,6 @@
 import { readdirSync, readFileSync, readlinkSync, realpathSync } from 'node:fs';
 import { basename } from 'node:path';
-import type { Pace } from './pace.ts';
+import { ifThere, type Yielder } from '../../base/proc.ts';
 
 /** From inside a cgroup namespace the path can lack `kubepods`, but never the pod's UID. */
 const POD_CGROUP = /kubepods|[/-]pod[\da-f_-]{32,36}/;
@@ -22,15 +22,15 @@ export class TrustedProcesses {
   }
 
   /** Takes from `links` each socket that such a process holds, and tells `found` at once. */
-  async claim(links: Set<string>, found: (link: string) => void, pace: Pace): Promise<void> {
+  async claim(links: Set<string>, found: (link: string) => void, yieldIfDue: Yielder): Promise<void> {
     const names = this.#executables.map(
       (name) => (name.includes('/') && ifThere((path) => realpathSync(path), name)) || name,
     );
     for (const pid of this.#candidates()) {
-      if (mayBeNode(pid, names)) await this.#search(pid, names, links, found, pace);
+      if (mayBeNode(pid, names)) await this.#search(pid, names, links, found, yieldIfDue);
       else this.#known.delete(pid);
       if (links.size === 0) return;
-      await pace();
+      await yieldIfDue();
     }
   }
 
@@ -48,7 +48,7 @@ export class TrustedProcesses {
     names: string[],
     links: Set<string>,
     found: (link: string) => void,
-    pace: Pace,
+    yieldIfDue: Yielder,
   ): Promise<void> {
     const fds = ifThere((dir) => readdirSync(dir), `/proc/${pid}/fd`) ?? [];
     const before = this.#known.get(pid);
@@ -62,7 +62,7 @@ export class TrustedProcesses {
         found(link);
         if (links.size === 0) return;
       }
-      const pause = pace();
+      const pause = yieldIfDue();
       if (pause) await pause;
     }
   }
@@ -99,14 +99,4 @@ function describe(pid: string): ProcessFacts | undefined {
     (dir) => ({ status: readFileSync(`${dir}/status`, 'utf8'), cgroup: readFileSync(`${dir}/cgroup`, 'utf8') }),
     `/proc/${pid}`,
   );
-}
-
-/** Processes and descriptors come and go, and some are not ours to see. Any other failure must not pass for a no. */
-export function ifThere<T>(read: (path: string) => T, path: string): T | undefined {
-  try {
-    return read(path);
-  } catch (error) {
-    if (['ENOENT', 'ESRCH', 'EACCES', 'EPERM'].includes((error as NodeJS.ErrnoException).code ?? '')) return undefined;
-    throw error;
-  }
 }

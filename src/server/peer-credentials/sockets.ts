@@ -2,7 +2,7 @@ import { closeSync, existsSync, openSync, readSync } from 'node:fs';
 import type { Socket } from 'node:net';
 import { endianness } from 'node:os';
 import { isConnected } from '../../base/net.ts';
-import type { Pace } from './pace.ts';
+import type { Yielder } from '../../base/proc.ts';
 
 export interface SocketOwner {
   readonly uid: number;
@@ -16,7 +16,7 @@ const TABLES = ['/proc/net/tcp', '/proc/net/tcp6'];
 const chunk = Buffer.allocUnsafe(16 << 10);
 
 /** Who owns the other end of each loopback connection. One pass over the kernel's tables serves them all. */
-export async function findOwners(sockets: readonly Socket[], pace: Pace): Promise<Map<Socket, SocketOwner>> {
+export async function findOwners(sockets: readonly Socket[], yieldIfDue: Yielder): Promise<Map<Socket, SocketOwner>> {
   const wanted = new Map(sockets.flatMap((socket) => spellingsOf(socket).map((ends) => [ends, socket] as const)));
   const owners = new Map<Socket, SocketOwner>();
   for (const table of TABLES) {
@@ -28,14 +28,17 @@ export async function findOwners(sockets: readonly Socket[], pace: Pace): Promis
         if (socket && isConnected(socket)) owners.set(socket, { uid: Number(uid), link: `socket:[${inode}]` });
       }
       if (owners.size === sockets.length) break;
-      await pace();
+      await yieldIfDue();
     }
   }
   return owners;
 }
 
 /** The connections of the network namespace whose tables are in `dir`: each one's own port, and its peer as `spell` has it. */
-export async function establishedIn(dir: string, pace: Pace): Promise<{ port: number; peer: string; link: string }[]> {
+export async function establishedIn(
+  dir: string,
+  yieldIfDue: Yielder,
+): Promise<{ port: number; peer: string; link: string }[]> {
   const found = [];
   for (const table of [`${dir}/tcp`, `${dir}/tcp6`].filter(existsSync)) {
     for (const rows of readRows(table)) {
@@ -43,7 +46,7 @@ export async function establishedIn(dir: string, pace: Pace): Promise<{ port: nu
         const [, port = '', peer = ''] = /:(\w+) (.*)/.exec(ends) ?? [];
         found.push({ port: Number.parseInt(port, 16), peer, link: `socket:[${inode}]` });
       }
-      await pace();
+      await yieldIfDue();
     }
   }
   return found;

@@ -1,5 +1,5 @@
+import { keepShape } from '../../base/runtime-tuning.ts';
 import { malformed } from '../malformed.ts';
-import { keepShape } from '../shapes.ts';
 
 export const QUOTE = 0x22;
 export const COMMA = 0x2c;

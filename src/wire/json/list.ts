@@ -1,9 +1,10 @@
+import { keepShape } from '../../base/runtime-tuning.ts';
 import { Carry, join } from '../carry.ts';
+import type { TypeMeta } from '../encoding.ts';
 import { itemType, type ListHead, type ListSplitter, type ListWriter, listHead } from '../list-format.ts';
 import { malformed } from '../malformed.ts';
 import { isPlain, type Plain } from '../plain.ts';
-import { METADATA_ONLY, RawObject, type TypeMeta } from '../raw-object.ts';
-import { keepShape } from '../shapes.ts';
+import { METADATA_ONLY, RawObject } from '../raw-object.ts';
 import { COMMA, JsonCursor, OPEN_ARRAY, OPEN_OBJECT } from './cursor.ts';
 import { JsonScanner } from './scanner.ts';
 

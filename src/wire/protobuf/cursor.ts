@@ -1,5 +1,5 @@
+import { keepShape } from '../../base/runtime-tuning.ts';
 import { malformed } from '../malformed.ts';
-import { keepShape } from '../shapes.ts';
 
 export const VARINT = 0;
 export const DELIMITED = 2;

@@ -1,5 +1,5 @@
+import type { TypeMeta } from '../encoding.ts';
 import { malformed } from '../malformed.ts';
-import type { TypeMeta } from '../raw-object.ts';
 import { checkMessage } from './check.ts';
 import { FieldCursor } from './cursor.ts';
 import { messageOf } from './kinds/index.ts';

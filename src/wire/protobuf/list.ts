@@ -1,9 +1,10 @@
+import { keepShape } from '../../base/runtime-tuning.ts';
 import { Carry, type Unfinished } from '../carry.ts';
+import type { TypeMeta } from '../encoding.ts';
 import { itemType, type ListHead, type ListSplitter, type ListWriter, listHead } from '../list-format.ts';
 import { checkSize, MAX_HELD_BYTES, malformed } from '../malformed.ts';
 import type { Plain } from '../plain.ts';
-import { RawObject, type TypeMeta } from '../raw-object.ts';
-import { keepShape } from '../shapes.ts';
+import { RawObject } from '../raw-object.ts';
 import { checkMessage } from './check.ts';
 import { DELIMITED, FieldCursor } from './cursor.ts';
 import { CONTENT_FIELD, checkMagic, ENVELOPE_END, envelopeStart, MAGIC, readType, TYPE_FIELD } from './envelope.ts';

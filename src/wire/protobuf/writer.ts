@@ -1,4 +1,4 @@
-import { keepShape } from '../shapes.ts';
+import { keepShape } from '../../base/runtime-tuning.ts';
 import { DELIMITED, VARINT } from './cursor.ts';
 
 /** The most that a tag and a number take together. */

@@ -4,7 +4,7 @@ import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { Cache, type CacheSettings } from '../../../src/cache/cache.ts';
 import { Views } from '../../../src/cache/views/views.ts';
-import { createJournal } from '../../../src/journal/journal.ts';
+import { Journal } from '../../../src/journal/journal.ts';
 import { type ApiRequest, type ApiResponse, compose, type Handler } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
@@ -43,12 +43,12 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
     return between.intercept(request, send);
   };
   const [log, clock] = [SILENT, SYSTEM_CLOCK];
-  const store = new Store(storeOptions(options), log);
+  const store = new Store(storeOptions(options), log, SYSTEM_CLOCK);
   const views = new Views(store, log, clock, () => link.online);
   await views.open();
   const nodePods = new NodePods(store, views.sequence);
   const principals = new Principals(store, nodePods, server, clock);
-  const journal = createJournal({ store, principals, link, log });
+  const journal = new Journal({ store, principals, server: principals.stage(server), link, log, clock });
   const inner = new Cache(options, {
     store,
     views,
@@ -61,7 +61,7 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
     clock,
   });
   inner.start((request) => request);
-  const handle = compose([inner.route, inner.record, journal.stage, principals.stage], server);
+  const handle = compose([inner.route, inner.record, journal.tokens.stage, journal.stage, principals.stage], server);
   const cache = {
     store,
     report: () => ({ ...journal.report(), ...inner.report() }),

@@ -1,5 +1,6 @@
 import { afterAll, beforeAll, expect, test } from '@jest/globals';
-import { failure, statusResponse } from '../../../src/kube/status.ts';
+import { statusResponse } from '../../../src/kube/handler.ts';
+import { failure } from '../../../src/kube/status.ts';
 import { configMap, eventually, type Hub, pod, secret, service, sharedCluster, startHub } from '../../support/index.ts';
 import { cacheInProcess } from './in-process.ts';
 import { accountOf, cutLink, namesOf, restartOffline, restoreLink, storedViews } from './outage.ts';

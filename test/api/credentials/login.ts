@@ -1,16 +1,18 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { dump } from 'js-yaml';
-import { type CredentialOptions, openCredentials } from '../../../src/host/credentials/credentials.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
+import { openCredentials } from '../../../src/host/credentials/credentials.ts';
+import type { LoginOptions } from '../../../src/host/credentials/logins.ts';
 import { createUpstream } from '../../../src/upstream/upstream.ts';
 import { type Cluster, sharedCluster, tempDir } from '../../support/index.ts';
 import { asking, closeLater, recordingLog } from '../upstream/connect.ts';
 
 /** Credentials and a client, put together as the hub does. */
-export async function logIn(options: CredentialOptions) {
+export async function logIn(options: LoginOptions) {
   const log = recordingLog();
-  const credentials = closeLater(await openCredentials(options, log));
-  const upstream = closeLater(createUpstream({ cluster: credentials.cluster, credentials, log }));
+  const credentials = closeLater(await openCredentials(options, log, SYSTEM_CLOCK));
+  const upstream = closeLater(createUpstream({ cluster: credentials.cluster, credentials, log, clock: SYSTEM_CLOCK }));
   credentials.start(createUpstream);
   return { credentials, link: upstream.link, log, ...asking(upstream.resuming(upstream.send)) };
 }

@@ -3,10 +3,12 @@ import { createSecureServer, type Http2ServerRequest, type Http2ServerResponse }
 import type { AddressInfo } from 'node:net';
 import { Readable } from 'node:stream';
 import { afterAll } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { readBody } from '../../../src/kube/body.ts';
 import type { Cluster as ClusterSettings, Credential } from '../../../src/kube/credentials.ts';
 import type { ApiRequest, Handler } from '../../../src/kube/handler.ts';
 import { type OwnRequestOptions, ownRequest } from '../../../src/kube/own-request.ts';
+import { LINK_DEFAULTS, type LinkOptions } from '../../../src/upstream/link-options.ts';
 import { createUpstream, type UpstreamOptions } from '../../../src/upstream/upstream.ts';
 import { type Cluster, issue, type KeyPair, sharedCluster, startRelay, Watch } from '../../support/index.ts';
 
@@ -60,7 +62,7 @@ export function asking(handle: Handler) {
   return { open, ask, watch, whoAmI };
 }
 
-export interface ConnectOptions extends Partial<Omit<UpstreamOptions, 'cluster'>> {
+export interface ConnectOptions extends Partial<Omit<UpstreamOptions, 'cluster'> & LinkOptions> {
   cluster?: Cluster;
   credential?: Credential;
   tls?: Partial<ClusterSettings>;
@@ -74,13 +76,17 @@ export function connect(
   const log = recordingLog();
   const { cert, key } = cluster.admin.options;
   const own = credential ?? { cert, key };
-  const upstream = createUpstream({
-    cluster: { servers: urls.map((url) => new URL(url)), ca: cluster.ca, ...tls },
-    credentials: { current: () => own, rejected() {} },
-    log,
-    env: {},
-    ...options,
-  });
+  const upstream = createUpstream(
+    {
+      cluster: { servers: urls.map((url) => new URL(url)), ca: cluster.ca, ...tls },
+      credentials: { current: () => own, rejected() {} },
+      log,
+      clock: SYSTEM_CLOCK,
+      env: {},
+      ...options,
+    },
+    { ...LINK_DEFAULTS, ...options },
+  );
   const probes = () => upstream.metrics().find(({ name }) => name === 'outpost_link_probes_total')!.samples[0].value;
   return { ...closeLater(upstream), ...asking(upstream.resuming(upstream.send)), log, probes };
 }

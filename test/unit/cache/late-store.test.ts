@@ -10,14 +10,14 @@ import { eventually, tempDir } from '../../support/index.ts';
 test('a store whose key arrives late tells the users of its tables, and keeps what they wrote meanwhile', async () => {
   const options = { directory: tempDir(), keyFile: join(tempDir(), 'key') };
   writeFileSync(options.keyFile, 'k'.repeat(32));
-  const first = new Store(options, SILENT);
+  const first = new Store(options, SILENT, SYSTEM_CLOCK);
   await first.open();
   first.table('queue').set('a', 'old').set('b', 'old');
   first.table('other').set('c', 'old');
   await first.close();
 
   renameSync(options.keyFile, `${options.keyFile}.away`);
-  const store = new Store(options, SILENT);
+  const store = new Store(options, SILENT, SYSTEM_CLOCK);
   await store.open();
   const queue = store.table('queue').set('b', 'new');
   const restored = new Promise((resolve) =>
@@ -34,7 +34,7 @@ test.each([
 ])('after a late opening, %s', async (_, meanwhile, expected) => {
   const options = { directory: tempDir(), keyFile: join(tempDir(), 'key') };
   const open = async () => {
-    const store = new Store(options, SILENT);
+    const store = new Store(options, SILENT, SYSTEM_CLOCK);
     const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
     await views.open();
     const read = (owner: string, name: string) => {

@@ -13,7 +13,7 @@ const large = Buffer.from(randomBytes(1000).toString('hex').repeat(500));
 
 async function open() {
   const directory = tempDir();
-  const store = new Store({ directory }, SILENT);
+  const store = new Store({ directory }, SILENT, SYSTEM_CLOCK);
   const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
   await views.open();
   const list = (owner: string, name: string, body = large) => {

@@ -17,7 +17,7 @@ const object = (name: string, resourceVersion: string, data = '') =>
   new RawObject('json', Buffer.from(JSON.stringify({ metadata: { name, resourceVersion }, data })), type);
 
 async function open(directory = tempDir()) {
-  const store = new Store({ directory }, SILENT);
+  const store = new Store({ directory }, SILENT, SYSTEM_CLOCK);
   const views = new Views(store, SILENT, SYSTEM_CLOCK, () => true);
   await views.open();
   const list = (owner: string, objects: RawObject[], name = '') => {

@@ -1,18 +1,20 @@
 import { expect, test } from '@jest/globals';
 import { builtInFilters } from '../../../filters/index.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { followLiveSettings, type LiveSettings } from '../../../src/filtering/live-settings.ts';
 
 function read(data: Record<string, string>) {
   let settings: LiveSettings;
-  followLiveSettings({
-    next: () => new Promise(() => {}),
-    memory: { table: () => new Map<string, any>([['kube-system', data]]) },
-    namespace: 'kube-system',
-    selection: builtInFilters.map((filter) => ({ filter, enabled: true, agents: [] })),
-    signal: AbortSignal.abort(),
-    apply: (it) => (settings = it),
-    trouble: () => {},
-  });
+  followLiveSettings(
+    { handle: () => new Promise(() => {}), clock: SYSTEM_CLOCK, signal: AbortSignal.abort() },
+    {
+      tables: { table: () => new Map<string, any>([['kube-system', data]]) },
+      namespace: 'kube-system',
+      selection: builtInFilters.map((filter) => ({ filter, enabled: true, agents: [] })),
+      apply: (it) => (settings = it),
+      trouble: () => {},
+    },
+  );
   return settings!;
 }
 

@@ -1,15 +1,18 @@
 import { EventEmitter, on } from 'node:events';
 import { afterEach, describe, expect, jest, test } from '@jest/globals';
 import { builtInFilters } from '../../../filters/index.ts';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { defineFilter, type Filter, hidden } from '../../../src/filtering/api.ts';
+import { fingerprintOf } from '../../../src/filtering/chain.ts';
 import { Filtering, type FilteringOptions } from '../../../src/filtering/filtering.ts';
-import { fingerprintOf } from '../../../src/filtering/fingerprint.ts';
 import { readBody } from '../../../src/kube/body.ts';
 import type { ApiRequest, Handler } from '../../../src/kube/handler.ts';
+import { compose, statusResponse } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { parseRequestInfo } from '../../../src/kube/request.ts';
-import { failure, statusResponse, UnreachableError } from '../../../src/kube/status.ts';
+import { failure, UnreachableError } from '../../../src/kube/status.ts';
+import { ReportedStatus } from '../../../src/pods/reported-status.ts';
 import { Table } from '../../../src/store/table.ts';
 import { ListBody } from '../../../src/wire/list.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';
@@ -28,21 +31,26 @@ const list = (resourceVersion: string, ...items: RawObject[]) => {
 };
 
 let filtering: Filtering;
+let reported: ReportedStatus | undefined;
 afterEach(() => {
   filtering.close();
+  reported?.close();
   jest.useRealTimers();
 });
 
 function start(filter: Filter, lists: Handler, more: Partial<FilteringOptions> = {}) {
   const server = new EventEmitter();
   const selection = [{ filter, enabled: true, agents: filter.agents }];
+  reported = more.link && new ReportedStatus(more.store!, more.link);
   filtering = new Filtering({
+    reported,
+    clock: SYSTEM_CLOCK,
     selection,
-    hub: { host: '169.254.2.1', port: 1, nodeName: 'edge' },
+    hub: { host: '169.254.2.1', port: 1, nodeName: 'edge', poolTopology: false },
     log: SILENT,
     ...more,
   });
-  const handle = filtering.stage(async (request) =>
+  const handle = compose([filtering.stage, reported?.stage], async (request) =>
     request.verb === 'watch' && !request.url.includes('raw=')
       ? { status: 200, headers, body: new WatchBody('json', on(server, 'event')) }
       : lists(request),
@@ -91,7 +99,7 @@ test('a kept object is filtered once until the chain changes, and counted in eve
   const signed = async () =>
     JSON.parse(`${await readBody((await ask('/api/v1/configmaps')).body, 1e6)}`).items[0].signed;
   expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([false, false, 1]);
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   expect([await signed(), await signed(), rewrite.mock.calls.length]).toEqual([true, true, 2]);
   const counts = filtering.metrics().flatMap(({ samples }) => samples);
   expect(counts).toContainEqual({ labels: { filter: 'stamp', result: 'changed' }, value: 4 });
@@ -101,7 +109,7 @@ test('a kept object is filtered once until the chain changes, and counted in eve
 test('a correction leaves out an object that is newer than the watch, which the watch then delivers', async () => {
   const { watch, send } = start(stamping(), async () => list('12', object('old', '5'), object('new', '12')));
   const next = await watch();
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   expect(summary(await next())).toEqual(corrected('old', '10', '5'));
   send(new WatchEvent('MODIFIED', object('new', '12')));
   expect(summary(await next())).toEqual([['MODIFIED', 'new', '12', true]]);
@@ -112,7 +120,7 @@ test('a correction never comes from a list that is behind the watch', async () =
     options.resourceVersion === '0' ? list('8', object('deleted', '5')) : list('10', object('present', '9')),
   );
   const next = await watch();
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   expect(summary(await next())).toEqual(corrected('present', '10', '9'));
 });
 
@@ -123,7 +131,7 @@ test('events flow while the list for a correction fails, and the correction come
     return list('11', object('x', '5'));
   });
   const next = await watch();
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   send(new WatchEvent('ADDED', object('y', '11')));
   expect(summary(await next())).toEqual([['ADDED', 'y', '11', true]]);
   reachable = true;
@@ -134,7 +142,7 @@ test('an informer that lists again is owed its corrections, since it ignores an 
   let version = '10';
   const { ask, watch, send } = start(stamping(), async () => list(version, object('x', '5')));
   await readBody((await ask('/api/v1/configmaps?resourceVersion=0')).body, 1000);
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   version = '20';
   await readBody((await ask('/api/v1/configmaps?resourceVersion=10')).body, 1000);
   expect(summary(await (await watch('a', 'resourceVersion=20'))())).toEqual(corrected('x', '20', '5'));
@@ -156,7 +164,7 @@ test.each([
   jest.useFakeTimers();
   const next = await watch();
   for (const signed of [true, false]) {
-    filtering.setClusterSigned(signed);
+    filtering.setInput('clusterSigned', signed);
     const batch = next();
     await jest.advanceTimersByTimeAsync(1000);
     send(new WatchEvent('MODIFIED', object(name, '11')));
@@ -168,7 +176,7 @@ test.each([
 test('a caller that may watch but not list gets 410 when the chain changes', async () => {
   const { watch } = start(stamping(), async () => statusResponse(failure(403, 'Forbidden', 'no')));
   const next = await watch();
-  filtering.setClusterSigned(true);
+  filtering.setInput('clusterSigned', true);
   const [event] = await next();
   expect([event.type, JSON.parse(`${event.object.bytes}`).code]).toEqual(['ERROR', 410]);
   expect(await next()).toBeUndefined();
@@ -240,7 +248,7 @@ describe('a store that opens late', () => {
   test('has a watch corrected that resumed before', async () => {
     const store = storeWith(leftByOlderHub);
     const { watch, send } = start(stamping(), async () => list('11', object('x', '5')), { store });
-    filtering.setClusterSigned(true);
+    filtering.setInput('clusterSigned', true);
     const next = await watch();
     send(new WatchEvent('ADDED', object('y', '11')));
     await next();

@@ -2,7 +2,7 @@ import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { Principals } from '../../../src/auth/principals.ts';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
-import { createJournal, type Journal } from '../../../src/journal/journal.ts';
+import { Journal } from '../../../src/journal/journal.ts';
 import { compose } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
@@ -31,8 +31,7 @@ function setUp() {
   const table = (name: string) => (tables[name] ??= new Table(() => {}));
   const store: any = { table, flush, flushVital: flush };
   const principals = new Principals(store, new NodePods(store, 0), (request) => handle(request), SYSTEM_CLOCK);
-  writes = createJournal({ store, principals, log: SILENT, link: { online: true, onChange: () => () => {} } });
-  const handle = compose([writes.stage, principals.stage], async ({ body, url, rehearsal }) => {
+  const below = principals.stage(async ({ body, url, rehearsal }) => {
     if (rehearsal) throw new UnreachableError('rehearsed');
     server.requests++;
     if (server.answer instanceof Error) throw server.answer;
@@ -46,6 +45,9 @@ function setUp() {
       body: Buffer.from(JSON.stringify(answer)),
     };
   });
+  const link = { online: true, onChange: () => () => {} };
+  writes = new Journal({ store, principals, server: below, link, log: SILENT, clock: SYSTEM_CLOCK });
+  const handle = compose([writes.tokens.stage, writes.stage], below);
   const post = (url: string, json: object, { method = 'POST', headers = {}, rehearsal = false } = {}) =>
     handle({ ...ownRequest(method, url, { json, headers, signal: new AbortController().signal }), rehearsal }).then(
       ({ status }) => status,

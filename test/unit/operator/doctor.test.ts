@@ -19,8 +19,8 @@ const lines = (findings: { level: string; message: string }[]) => findings.map((
 const surroundings = { hub: { host: '169.254.2.1', port: 10268 }, servers: [], proxyFor: () => undefined };
 
 async function reboot(...pods: object[]) {
-  const survey = { node: {}, hasServices: true, pods: pods.map((it) => ({ pod: it, uncached: [] })) };
-  return lines(describeVerdict(await judgeReboot({ survey }, undefined, surroundings)));
+  const readiness = { node: {}, hasServices: true, pods: pods.map((it) => ({ pod: it, uncached: [] })) };
+  return lines(describeVerdict(await judgeReboot({ readiness }, undefined, surroundings)));
 }
 
 test('a network plugin that must write stops every pod that needs its network', async () => {

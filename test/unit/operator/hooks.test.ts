@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { expect, test } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { stopPod } from '../../../src/install/hooks.ts';
 
 /** Stops a pod whose containers all run, and returns what the runtime was asked, and what was said, in order. */
@@ -20,7 +21,10 @@ async function stop(spec: any, steps: string[] = []) {
     },
     stopSandbox: async (id: string) => void steps.push(`stop ${id}`),
   };
-  await stopPod({ spec, status: { podIP: '127.0.0.1' } }, running, runtime, (line) => steps.push(line));
+  await stopPod({ spec, status: { podIP: '127.0.0.1' } }, running, runtime, {
+    say: (line) => void steps.push(line),
+    clock: SYSTEM_CLOCK,
+  });
   return { steps, seconds };
 }
 

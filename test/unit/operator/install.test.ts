@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { load } from 'js-yaml';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { readSettingsFile } from '../../../src/cli/settings/file.ts';
 import { settingsTable } from '../../../src/cli/settings/index.ts';
 import { Changes } from '../../../src/install/changes.ts';
@@ -163,7 +164,13 @@ test('before 1.31 kubelet restarts a container whose variables change', async ()
 
 test('a rollback goes on past a step that fails, and says so', async () => {
   const file = saved('before');
-  const changes = new Changes({ dryRun: false, timeout: 1, signal: new AbortController().signal, print() {} });
+  const changes = new Changes({
+    dryRun: false,
+    timeout: 1,
+    clock: SYSTEM_CLOCK,
+    signal: new AbortController().signal,
+    print() {},
+  });
   const work = async () => {
     await changes.setFile(file, 'after');
     changes.onRollback(() => Promise.reject(new Error('stuck')));

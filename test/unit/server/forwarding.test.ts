@@ -1,7 +1,8 @@
 import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT as log } from '../../../src/base/telemetry.ts';
-import { Forwarding } from '../../../src/forwarding.ts';
+import { ServiceForwarding } from '../../../src/host/forwarding.ts';
 import { openLocalCa } from '../../../src/host/pki/local-ca.ts';
 import { makeServiceCa } from '../../../src/host/pki/service-ca.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
@@ -14,16 +15,16 @@ test.each([
 ])('a hub that has forwarded 127.0.0.1, and restarts with %s as its server, goes on: %s', async (host, forwards) => {
   const rootDir = tempDir();
   const local = await openLocalCa(join(rootDir, 'pki'), ['169.254.2.1'], log);
-  await makeServiceCa(join(rootDir, 'pki'), local, { clusterIP: '127.0.0.1', names: [] }, log);
-  const credentials = { cluster: { servers: [new URL(`https://${host}`)] } };
+  await makeServiceCa(join(rootDir, 'pki'), local, { clusterIP: '127.0.0.1', names: [] }, log, Date.now());
+  const cluster = { servers: [new URL(`https://${host}`)] };
   let asked = false;
   let published: unknown;
   const send = async () => {
     asked = true;
     throw new UnreachableError('the link is down');
   };
-  const forwarding = new Forwarding(
-    { rootDir, address: '169.254.2.1', forwardPort: 10270, credentials, log } as any,
+  const forwarding = new ServiceForwarding(
+    { rootDir, address: '169.254.2.1', forwardPort: 10270, cluster, log, clock: SYSTEM_CLOCK } as any,
     { local, upstream: { send }, publish: (input: unknown) => (published = input) } as any,
   );
   await forwarding.start({ forward: async () => {} } as any);

@@ -1,9 +1,10 @@
 import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { openLocalCa } from '../../../src/host/pki/local-ca.ts';
 import { readBody } from '../../../src/kube/body.ts';
 import type { ApiRequest, Handler } from '../../../src/kube/handler.ts';
-import { Listeners, type ListenersOptions } from '../../../src/server/listeners.ts';
+import { type Backend, Listeners, type ListenersOptions } from '../../../src/server/listeners.ts';
 import { Client, freePort, tempDir } from '../../support/index.ts';
 
 export function recordingLog() {
@@ -25,27 +26,33 @@ export const echo: Handler = async ({ caller, headers, impersonating, agent, bod
 };
 
 /** The listeners in this process, over a handler of the test's own. */
-export async function startFront(options: Partial<ListenersOptions> = {}) {
+export async function startFront(options: Partial<ListenersOptions & Backend> = {}) {
   const [proxyPort, proxySecurePort, log] = [await freePort(), await freePort(), recordingLog()];
   const seen: ApiRequest[] = [];
-  const listeners = new Listeners({
-    proxyPort,
-    proxySecurePort,
-    secureAddresses: ['127.0.0.1'],
-    trustedExecutables: [process.execPath, 'curl'],
-    certificate: () => local.serving,
-    tunnel: async ({ caller }, _protocol, client) => {
-      client.end(`HTTP/1.1 101 Switching Protocols\r\n\r\n${caller.kind}`);
-      return 101;
+  const listeners = new Listeners(
+    {
+      proxyPort,
+      proxySecurePort,
+      secureAddresses: ['127.0.0.1'],
+      trustedExecutables: [process.execPath, 'curl'],
+      log,
+      clock: SYSTEM_CLOCK,
+      logRequests: false,
+      ...options,
     },
-    log,
-    logRequests: false,
-    ...options,
-    handle: (request) => {
-      seen.push(request);
-      return (options.handle ?? echo)(request);
+    {
+      certificate: () => local.serving,
+      tunnel: async ({ caller }, _protocol, client) => {
+        client.end(`HTTP/1.1 101 Switching Protocols\r\n\r\n${caller.kind}`);
+        return 101;
+      },
+      ...options,
+      handle: (request) => {
+        seen.push(request);
+        return (options.handle ?? echo)(request);
+      },
     },
-  });
+  );
   await listeners.listen();
   const [url, secureUrl] = [`http://127.0.0.1:${proxyPort}`, `https://127.0.0.1:${proxySecurePort}`];
   return {

@@ -57,7 +57,7 @@ test.each<[string, (pem: string) => string, string[]]>([
 test("the Service's CA vouches for both certificates, leaves the local CA's file alone, and goes with that CA", async () => {
   const [copy, log] = [copyWith((pem) => pem), recordingLog()];
   const service = { clusterIP: 'fd00:10:96::1', names: ['kubernetes.default.svc.shop.example'] };
-  const made = await makeServiceCa(copy, first, service, log);
+  const made = await makeServiceCa(copy, first, service, log, Date.now());
   expect(openServiceCa(copy, first, log)).toEqual({ ...made, clusterIP: service.clusterIP, since: expect.any(Number) });
   expect(readServiceCa(copy)).toBe(made.ca);
   expect(await openLocalCa(copy, addresses, log)).toEqual(first);

@@ -1,7 +1,6 @@
-import type { TypeMeta } from '../../raw-object.ts';
+import type { TypeMeta } from '../../encoding.ts';
 import type { Message } from '../schema.ts';
-import { namespace, node } from './cluster.ts';
-import { configMap, secret, tokenRequest } from './config.ts';
+import { configMap, namespace, node, secret, tokenRequest } from './config.ts';
 import { anyObject, status } from './meta.ts';
 import { endpointSlice, endpoints, service } from './network.ts';
 import { pod } from './pod.ts';

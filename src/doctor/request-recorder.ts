@@ -1,14 +1,15 @@
 import { readFileSync } from 'node:fs';
 import { uptime } from 'node:os';
 import { LRUCache } from 'lru-cache';
+import type { Clock } from '../base/clock.ts';
 import { type ApiRequest, header, type Stage } from '../kube/handler.ts';
 import { pathOf, qualifiedName, splitUrl, withQuery } from '../kube/request.ts';
 
 const MAX_CLIENTS = 256;
-const MAX_QUESTIONS = 64;
+const MAX_REQUESTS = 64;
 /** A client that reads one object after another must not push out what it asked at its start. */
 const MAX_OF_A_KIND = 8;
-const MAX_QUESTION_CHARS = 2048;
+const MAX_REQUEST_CHARS = 2048;
 const MAX_CLIENT_CHARS = 16 << 10;
 const MAX_TOKEN_CHARS = 1 << 20;
 const NODE = 'node';
@@ -21,7 +22,7 @@ const POSITION = Object.fromEntries(
 );
 
 /** One distinct request. A watch is kept as the list of the same objects, and a write without its body. */
-export interface KeptQuestion {
+export interface RecordedRequest {
   readonly agent: string;
   readonly method: string;
   readonly url: string;
@@ -33,31 +34,33 @@ export interface KeptQuestion {
 }
 
 /** Whose token it is, by the claims of one that the server has accepted. */
-export interface Holder {
+export interface TokenHolder {
   readonly user: string;
   readonly pod?: { readonly namespace: string; readonly uid: string; readonly account: string };
 }
 
-export interface Client {
+export interface RecordedClient {
   readonly boot: string;
   /** Absent for the node. */
-  readonly holder?: Holder;
-  readonly questions: Record<string, KeptQuestion>;
+  readonly holder?: TokenHolder;
+  readonly questions: Record<string, RecordedRequest>;
   /** It has asked more than is kept. */
   overflowed?: boolean;
 }
 
 /**
- * Remembers what each client has asked since the boot, for doctor to rehearse. The node's and the pods' questions are
- * saved, because nobody asks its start-up questions again when the hub restarts. Tokens are not.
+ * Remembers what each client has asked since the boot, for doctor to rehearse. The node's and the pods' requests are
+ * saved, because nobody asks its start-up requests again when the hub restarts. Tokens are not.
  */
-export class Questions {
+export class RequestRecorder {
   readonly #boot = readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim();
-  readonly #startedAt = uptime() - performance.now() / 1000;
-  readonly #saved: Map<string, Client>;
+  readonly #clock: Clock;
+  /** The seconds since the boot at the clock's zero. */
+  readonly #startedAt: number;
+  readonly #saved: Map<string, RecordedClient>;
   /** Apart from the others, so that they cannot crowd it out. */
-  #node: Client = { boot: this.#boot, questions: {} };
-  readonly #others = new LRUCache<string, Client>({
+  #node: RecordedClient = { boot: this.#boot, questions: {} };
+  readonly #others = new LRUCache<string, RecordedClient>({
     max: MAX_CLIENTS,
     dispose: (_, id): void => void this.#saved.delete(id),
   });
@@ -68,7 +71,9 @@ export class Questions {
     sizeCalculation: (_, authorization): number => authorization.length,
   });
 
-  constructor(saved: Map<string, Client>) {
+  constructor(saved: Map<string, RecordedClient>, clock: Clock) {
+    this.#clock = clock;
+    this.#startedAt = uptime() - clock.now() / 1000;
     this.#saved = saved;
     for (const [id, client] of saved) {
       if (client.boot !== this.#boot) saved.delete(id);
@@ -89,13 +94,13 @@ export class Questions {
   };
 
   /** Each with the last token that it used, if that was since the hub started. */
-  all(): { client: Client; authorization?: string }[] {
+  all(): { client: RecordedClient; authorization?: string }[] {
     const tokens = new Map(Array.from(this.#tokens.rentries(), ([token, id]) => [id, token]));
     const others = Array.from(this.#others.entries(), ([id, client]) => ({ client, authorization: tokens.get(id) }));
     return [{ client: this.#node }, ...others];
   }
 
-  /** Saves when each question was last asked, which is not worth a write each time. */
+  /** Saves when each request was last asked, which is not worth a write each time. */
   close(): void {
     for (const [id, client] of [...this.#saved]) this.#saved.set(id, client);
   }
@@ -109,7 +114,7 @@ export class Questions {
     const client = id === NODE ? this.#node : id && this.#others.get(id);
     if (!id || !client) return;
     const key = keyOf(request);
-    const at = this.#startedAt + performance.now() / 1000;
+    const at = this.#startedAt + this.#clock.now() / 1000;
     const known = client.questions[key];
     if (known) known.at = at;
     else if (add(client, key, request, at) && (id === NODE || client.holder?.pod)) this.#saved.set(id, client);
@@ -126,8 +131,8 @@ export class Questions {
   }
 }
 
-function matters({ caller, agent, method, target, impersonating }: ApiRequest): boolean {
-  if (caller.kind === 'anonymous' || impersonating || target?.resource === 'events') return false;
+function matters({ caller, agent, method, target, impersonating, rehearsal }: ApiRequest): boolean {
+  if (caller.kind === 'anonymous' || impersonating || rehearsal || target?.resource === 'events') return false;
   if (caller.kind === 'token') return method !== 'HEAD' && method !== 'OPTIONS';
   // kubelet does without its writes and its lease. What it reads by name follows from the pods that it has now.
   if (agent !== 'kubelet' || method !== 'GET' || target?.namespace) return false;
@@ -141,17 +146,17 @@ function keyOf({ agent, method, url, headers, options }: ApiRequest): string {
 }
 
 /** Returns whether the client has grown. One that is full only swaps, so no client causes more than a few writes. */
-function add(client: Client, key: string, request: ApiRequest, at: number): boolean {
+function add(client: RecordedClient, key: string, request: ApiRequest, at: number): boolean {
   const { agent, method, verb, target, headers } = request;
   const resource = target && [qualifiedName(target), target.subresource].filter(Boolean).join('/');
   const kind = `${verb !== 'watch' ? verb : target?.name ? 'get' : 'list'} ${resource ?? splitUrl(request.url)[0]}`;
   const kept = Object.entries(client.questions);
-  const alike = kept.filter(([, question]) => question.kind === kind && question.agent === agent);
+  const alike = kept.filter(([, recorded]) => recorded.kind === kind && recorded.agent === agent);
   const replaced = alike.length >= MAX_OF_A_KIND ? alike.reduce((a, b) => (b[1].at < a[1].at ? b : a))[0] : undefined;
   const rest = kept.filter(([other]) => other !== replaced);
   const chars = rest.reduce((sum, [other, { url }]) => sum + other.length + url.length, 0);
   const size = key.length + request.url.length;
-  if (rest.length >= MAX_QUESTIONS || size > MAX_QUESTION_CHARS || chars + size > MAX_CLIENT_CHARS) {
+  if (rest.length >= MAX_REQUESTS || size > MAX_REQUEST_CHARS || chars + size > MAX_CLIENT_CHARS) {
     client.overflowed = true;
     return false;
   }
@@ -168,7 +173,7 @@ function urlOf(request: ApiRequest): string {
   return (verb === 'watch' && target ? pathOf(target) : path) + (query && `?${query}`);
 }
 
-function holderOf(authorization: string): Holder {
+function holderOf(authorization: string): TokenHolder {
   const text = (claim: unknown): string => String(claim).slice(0, 253);
   try {
     const claims = JSON.parse(Buffer.from(authorization.split('.')[1] ?? '', 'base64url').toString());

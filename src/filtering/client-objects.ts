@@ -1,10 +1,10 @@
 import type { ApiRequest } from '../kube/handler.ts';
 import { keyOf } from '../kube/objects.ts';
-import { compareVersions } from '../kube/resource-version.ts';
+import { compareVersions } from '../kube/query.ts';
+import { dropOldest, type Tables } from '../store/table.ts';
+import type { RawObject } from '../wire/raw-object.ts';
 import { WatchEvent } from '../wire/watch.ts';
-import type { Chain } from './chain.ts';
-import type { Tables } from './chain-versions.ts';
-import { fingerprintOf } from './fingerprint.ts';
+import { type Chain, fingerprintOf } from './chain.ts';
 
 /** An object's key, and the resourceVersion from which it has been hidden. */
 export type Hidden = readonly [key: string, since: string];
@@ -20,8 +20,8 @@ export class HiddenSnapshots {
   /** By the fingerprint of a chain and a query, a space, and the resourceVersion up to which the objects were hidden. */
   readonly #snapshots: Map<string, readonly Hidden[]>;
 
-  constructor(memory: Tables) {
-    this.#snapshots = memory.table('hidden-objects');
+  constructor(tables: Tables) {
+    this.#snapshots = tables.table('hidden-objects');
   }
 
   /** The pages of a list have one version, and add up. */
@@ -93,4 +93,32 @@ export class HiddenObjects {
 
 function prefixOf(chain: Chain, request: ApiRequest): string {
   return `${fingerprintOf([chain.fingerprint, request.query])} `;
+}
+
+/** The objects that a filter has changed or hidden: all that a client can hold wrongly after a chain is forgotten. */
+export class RewrittenObjects {
+  readonly #objects: Map<string, object>;
+
+  constructor(tables: Tables) {
+    this.#objects = tables.table('filtered-objects');
+  }
+
+  has(resource: string, object: RawObject): boolean {
+    return this.#objects.has(entryOf(resource, object));
+  }
+
+  add(resource: string, object: RawObject): void {
+    const entry = entryOf(resource, object);
+    if (this.#objects.has(entry)) return;
+    this.#objects.set(entry, {});
+    dropOldest(this.#objects, MAX_OBJECTS);
+  }
+
+  delete(resource: string, object: RawObject): void {
+    if (this.#objects.size > 0) this.#objects.delete(entryOf(resource, object));
+  }
+}
+
+function entryOf(resource: string, object: RawObject): string {
+  return `${resource} ${keyOf(object.meta)}`;
 }

@@ -1,7 +1,9 @@
-import { hostPort } from '../../base/net.ts';
-import type { HubStatus } from '../../hub.ts';
-import { WHY } from '../../server/unserved.ts';
-import { columns, formatAge, formatSize } from '../columns.ts';
+import { get, type IncomingMessage } from 'node:http';
+import { text } from 'node:stream/consumers';
+import { hostPort } from '../base/net.ts';
+import type { HubStatus } from '../hub.ts';
+import { WHY } from '../server/unserved.ts';
+import { columns, formatAge, formatSize } from './columns.ts';
 
 const MAX_ROWS = 6;
 
@@ -175,4 +177,26 @@ function missTable({ cache }: HubStatus, now: number): string {
 function table(heading: Row, rows: Row[]): string {
   const more = rows.length > MAX_ROWS ? `and ${rows.length - MAX_ROWS} more; -o json has them all\n` : '';
   return rows.length > 0 ? columns([heading, ...rows.slice(0, MAX_ROWS)]) + more : '';
+}
+
+const TIMEOUT_MS = 5000;
+
+/** Asks the hub on this machine. Rejects, saying why, where none runs or it is not ready. */
+export async function fetchStatus(settings: { bindAddress: string; servePort: number }): Promise<HubStatus> {
+  const { bindAddress, servePort } = settings;
+  const where = hostPort({
+    host: ['0.0.0.0', '::'].includes(bindAddress) ? '127.0.0.1' : bindAddress,
+    port: servePort,
+  });
+  const options = { agent: false, signal: AbortSignal.timeout(TIMEOUT_MS) };
+  const response = await new Promise<IncomingMessage>((resolve, reject) => {
+    get(`http://${where}/v1/status`, options, resolve).on('error', (error: NodeJS.ErrnoException) => {
+      const why = error.code === 'ECONNREFUSED' ? 'is it running, and is that its --serve-port?' : error.message;
+      reject(new Error(`no hub answers on ${where}: ${why}`));
+    });
+  });
+  const body = await text(response);
+  if (response.statusCode === 200) return JSON.parse(body);
+  if (response.statusCode === 503) throw new Error(`the hub on ${where} is not ready: ${body.trim()}`);
+  throw new Error(`what answers on ${where} is not the hub: /v1/status gave ${response.statusCode}`);
 }

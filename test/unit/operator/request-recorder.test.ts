@@ -1,6 +1,7 @@
 import { expect, test } from '@jest/globals';
+import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { parseConnections } from '../../../src/doctor/connections.ts';
-import { Questions } from '../../../src/doctor/questions.ts';
+import { RequestRecorder } from '../../../src/doctor/request-recorder.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 
 function tokenOf(uid: string) {
@@ -12,7 +13,7 @@ function tokenOf(uid: string) {
 }
 
 function open(saved = new Map()) {
-  const questions = new Questions(saved);
+  const questions = new RequestRecorder(saved, SYSTEM_CLOCK);
   const ask = (url: string, pod?: string, status = 200) => {
     const caller = pod ? ({ kind: 'token', authorization: tokenOf(pod) } as const) : undefined;
     const request = { ...ownRequest('GET', url, { signal: AbortSignal.abort(), caller }), agent: 'kubelet' };

@@ -1,6 +1,7 @@
 import type { Credential } from '../kube/credentials.ts';
+import { isLongRunning } from '../kube/request.ts';
 import type { Dialer, TlsIdentity } from './dialer.ts';
-import { type Exchange, isLongRunning, type Outgoing } from './exchange.ts';
+import type { Exchange, Outgoing } from './exchange.ts';
 import { Pool } from './pool.ts';
 import { probeExchange } from './prober.ts';
 import { Sessions } from './sessions.ts';
@@ -11,7 +12,7 @@ const MAX_SHARED_HEAD_BYTES = 8 << 10;
 const HEADER_OVERHEAD_BYTES = 32;
 
 /** The connections of one TLS identity. The server prefers a certificate to a token, so identities share none. */
-export class Route {
+export class Transport {
   readonly identity: TlsIdentity;
   readonly #dialer: Dialer;
   readonly #pool: Pool;

@@ -3,18 +3,20 @@ import { lookup } from 'node:dns/promises';
 import { once } from 'node:events';
 import { join } from 'node:path';
 import { connect } from 'node:tls';
-import type { Forwarding as ForwardingInput } from './filtering/api.ts';
-import type { KeyPair } from './host/pki/key-pair.ts';
-import type { LocalCa } from './host/pki/local-ca.ts';
-import { makeServiceCa, namesIn, openServiceCa, type ServiceCa } from './host/pki/service-ca.ts';
-import type { ServingCertificate } from './host/pki/serving.ts';
-import type { HubOptions } from './hub.ts';
-import { familyOf, type Service } from './kube/objects.ts';
-import { callJson } from './kube/own-request.ts';
-import { SERVICE_NAMES } from './kube/service-names.ts';
-import type { Offer } from './server/forward/forwarder.ts';
-import type { Listeners } from './server/listeners.ts';
-import type { Upstream } from './upstream/upstream.ts';
+import type { Clock } from '../base/clock.ts';
+import { addressOf } from '../base/net.ts';
+import type { Log } from '../base/telemetry.ts';
+import type { Forwarding } from '../filtering/api.ts';
+import type { Cluster } from '../kube/credentials.ts';
+import { familyOf, SERVICE_NAMES, type Service } from '../kube/objects.ts';
+import { callJson } from '../kube/own-request.ts';
+import type { Offer } from '../server/forward/forwarder.ts';
+import type { Listeners } from '../server/listeners.ts';
+import type { Upstream } from '../upstream/upstream.ts';
+import type { KeyPair } from './pki/key-pair.ts';
+import type { LocalCa } from './pki/local-ca.ts';
+import { makeServiceCa, namesIn, openServiceCa, type ServiceCa } from './pki/service-ca.ts';
+import type { ServingCertificate } from './pki/serving.ts';
 
 const TIMEOUT_MS = 30_000;
 const RETRY_MS = 15_000;
@@ -26,26 +28,29 @@ export interface ForwardingReport {
   readonly problem?: string | undefined;
 }
 
+interface ForwardingOptions {
+  readonly rootDir: string;
+  readonly address: string;
+  readonly forwardPort: number;
+  readonly cluster: Cluster;
+  readonly log: Log;
+  readonly clock: Clock;
+}
+
 interface Parts {
   readonly local: LocalCa;
   readonly serving: ServingCertificate;
   readonly upstream: Upstream;
   /** Tells the filters. */
-  publish(input: ForwardingInput | undefined): void;
+  publish(input: Forwarding | undefined): void;
 }
 
 /** The cluster is such that forwarding would break clients. */
 class Unsuitable extends Error {}
 
-/** kube-proxy cannot send a pod's connection to loopback. */
-export function wantsForwarding({ selection, address }: HubOptions): boolean {
-  const isOn = selection.some(({ enabled, filter }) => enabled && filter.name === 'forwardkubesvctraffic');
-  return isOn && !address.startsWith('127.') && address !== '::1';
-}
-
 /** Stands in for the `kubernetes` Service, once the hub has a port, a certificate and a server to relay to. */
-export class Forwarding {
-  readonly #options: HubOptions;
+export class ServiceForwarding {
+  readonly #options: ForwardingOptions;
   readonly #parts: Parts;
   readonly #dir: string;
   readonly #closing = new AbortController();
@@ -54,7 +59,7 @@ export class Forwarding {
   #problem: string | undefined;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(options: HubOptions, parts: Parts) {
+  constructor(options: ForwardingOptions, parts: Parts) {
     this.#options = options;
     this.#parts = parts;
     this.#dir = join(options.rootDir, 'pki');
@@ -92,10 +97,6 @@ export class Forwarding {
     };
   }
 
-  metrics(): [] {
-    return [];
-  }
-
   close(): void {
     this.#closing.abort();
     clearTimeout(this.#timer);
@@ -118,12 +119,12 @@ export class Forwarding {
 
   /** Once for each start of the hub, as soon as the server answers. */
   async #check(): Promise<void> {
-    const { log } = this.#options;
+    const { log, clock } = this.#options;
     try {
       const service = await this.#learn(AbortSignal.any([this.#closing.signal, AbortSignal.timeout(TIMEOUT_MS)]));
       const have = this.#ca?.clusterIP === service.clusterIP ? namesIn(this.#ca.serving.cert) : undefined;
       if (!have || service.names.some((name) => !have.includes(name))) {
-        this.#ca = await makeServiceCa(this.#dir, this.#parts.local, service, log);
+        this.#ca = await makeServiceCa(this.#dir, this.#parts.local, service, log, clock.date());
       }
       this.#problem = undefined;
       this.#activate(true);
@@ -142,7 +143,7 @@ export class Forwarding {
 
   /** The server's own certificate has the names that clients can have been using, whatever the cluster's domain. */
   async #learn(signal: AbortSignal): Promise<{ clusterIP: string; names: string[] }> {
-    const { address, credentials } = this.#options;
+    const { address, cluster } = this.#options;
     const { send, dialRaw } = this.#parts.upstream;
     // First, since its own requests would come back to the hub, and none would be answered.
     if (this.#ca) await this.#refuseLoop(this.#ca.clusterIP);
@@ -152,7 +153,7 @@ export class Forwarding {
     await this.#refuseLoop(clusterIP);
 
     const trust = {
-      ca: credentials.cluster.ca,
+      ca: cluster.ca,
       allowPartialTrustChain: true,
       checkServerIdentity: (): undefined => undefined,
     };
@@ -173,9 +174,9 @@ export class Forwarding {
 
   /** Throws where one of the hub's own servers is the Service, under whatever name. */
   async #refuseLoop(clusterIP: string): Promise<void> {
-    for (const { hostname } of this.#options.credentials.cluster.servers) {
+    for (const { host } of this.#options.cluster.servers.map(addressOf)) {
       // A name that does not resolve here is a proxy's to resolve, or will be looked at again.
-      const found = await lookup(hostname.replace(/^\[|\]$/g, ''), { all: true }).catch(() => []);
+      const found = await lookup(host, { all: true }).catch(() => []);
       if (found.some(({ address }) => address === clusterIP)) {
         throw new Unsuitable('the hub itself reaches the API server through it');
       }

@@ -1,43 +1,48 @@
 import { readdirSync, readFileSync, readlinkSync } from 'node:fs';
 import { isIPv6 } from 'node:net';
 import { uptime } from 'node:os';
-import { type Pace, pacer } from '../peer-credentials/pace.ts';
-import { ifThere } from '../peer-credentials/processes.ts';
+import type { Clock } from '../../base/clock.ts';
+import type { HostPort } from '../../base/net.ts';
+import { ifThere, podUidIn, startTimeIn, type Yielder, yielder } from '../../base/proc.ts';
 import { bytesOf, establishedIn, spell } from '../peer-credentials/sockets.ts';
-import type { Client } from '../unserved.ts';
-
-const POD_UID = /[/-]pod([\da-f_-]{32,36})/;
-const TICKS_PER_SECOND = 100;
+import type { ClientOrigin } from '../unserved.ts';
 
 /** The process at the other end of a connection. */
-export interface Dialer extends Client {
+export interface ClientProcess extends ClientOrigin {
   readonly pid: number;
   /** By today's clock, whatever the clock said then. */
   readonly startedAt: number;
 }
 
 /** Finds the process behind a connection that kube-proxy has sent to the hub, from a pod or from the host. */
-export class Dialers {
+export class ClientProcesses {
   /** The host's sockets to the Service at the last look, and those that were new when some last were. */
   #seen = new Set<string>();
   #latest: string[] = [];
+  readonly #clock: Clock;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
 
   /** `targets` are what it may have dialled. There are several results where the hub cannot tell which it is. */
-  async find(address: string, port: number, targets: readonly { host: string; port: number }[]): Promise<Dialer[]> {
-    const pace = pacer();
-    const networks = await networksWithProcesses(pace);
+  async find(address: string, port: number, targets: readonly HostPort[]): Promise<ClientProcess[]> {
+    const yieldIfDue = yielder();
+    const networks = await networksWithProcesses(yieldIfDue);
     const host = readlinkSync('/proc/self/ns/net');
     for (const [network, pids] of networks) {
-      await pace();
+      await yieldIfDue();
       // The oldest is the least likely to end meanwhile.
       const dir = `/proc/${network === host ? 'self' : pids.at(-1)}/net`;
       if (!hasAddress(dir, address)) continue;
       const spelled = targets.map((target) => spell(bytesOf(target.host), target.port));
-      const sockets = (await establishedIn(dir, pace)).filter(({ peer }) => spelled.some((it) => peer.endsWith(it)));
+      const sockets = (await establishedIn(dir, yieldIfDue)).filter(({ peer }) =>
+        spelled.some((it) => peer.endsWith(it)),
+      );
       const exact = sockets.filter((socket) => socket.port === port).map(({ link }) => link);
       const newest = network === host ? this.#newest(sockets.map(({ link }) => link)) : [];
-      const holders = await holdersOf(new Set(exact.length > 0 ? exact : newest), pids, pace);
-      return holders.flatMap((pid) => ifThere(() => describe(pid, address), pid) ?? []);
+      const holders = await holdersOf(new Set(exact.length > 0 ? exact : newest), pids, yieldIfDue);
+      return holders.flatMap((pid) => ifThere(() => describe(pid, address, this.#clock.date()), pid) ?? []);
     }
     return [];
   }
@@ -52,13 +57,13 @@ export class Dialers {
 }
 
 /** The pids in each network namespace, highest first. */
-async function networksWithProcesses(pace: Pace): Promise<Map<string, string[]>> {
+async function networksWithProcesses(yieldIfDue: Yielder): Promise<Map<string, string[]>> {
   const networks = new Map<string, string[]>();
   const pids = readdirSync('/proc').filter((name) => /^\d+$/.test(name));
   for (const pid of pids.sort((a, b) => Number(b) - Number(a))) {
     const network = ifThere((path) => readlinkSync(path), `/proc/${pid}/ns/net`);
     if (network && !networks.get(network)?.push(pid)) networks.set(network, [pid]);
-    const pause = pace();
+    const pause = yieldIfDue();
     if (pause) await pause;
   }
   return networks;
@@ -70,28 +75,26 @@ function hasAddress(dir: string, address: string): boolean {
   return new RegExp(`-- ${address.replaceAll('.', '\\.')}\n( +/.*\n)*? +/32 host LOCAL`).test(read('fib_trie'));
 }
 
-async function holdersOf(links: Set<string>, pids: readonly string[], pace: Pace): Promise<string[]> {
+async function holdersOf(links: Set<string>, pids: readonly string[], yieldIfDue: Yielder): Promise<string[]> {
   const holders = new Set<string>();
   for (const pid of pids) {
     if (links.size === 0) break;
     for (const fd of ifThere((dir) => readdirSync(dir), `/proc/${pid}/fd`) ?? []) {
       if (links.delete(ifThere((path) => readlinkSync(path), `/proc/${pid}/fd/${fd}`) ?? '')) holders.add(pid);
-      const pause = pace();
+      const pause = yieldIfDue();
       if (pause) await pause;
     }
   }
   return [...holders];
 }
 
-function describe(pid: string, address: string): Dialer {
-  const stat = readFileSync(`/proc/${pid}/stat`, 'latin1');
-  // Field 22, counted from the end of the name, which may have spaces.
-  const ticks = Number(stat.slice(stat.lastIndexOf(')') + 2).split(' ')[19]);
+function describe(pid: string, address: string, date: number): ClientProcess {
+  const age = uptime() - startTimeIn(readFileSync(`/proc/${pid}/stat`, 'latin1'));
   return {
     address,
     pid: Number(pid),
     executable: readlinkSync(`/proc/${pid}/exe`).slice(0, 256),
-    podUid: POD_UID.exec(readFileSync(`/proc/${pid}/cgroup`, 'latin1'))?.[1]?.replaceAll('_', '-'),
-    startedAt: Date.now() - (uptime() - ticks / TICKS_PER_SECOND) * 1000,
+    podUid: podUidIn(readFileSync(`/proc/${pid}/cgroup`, 'latin1')),
+    startedAt: date - age * 1000,
   };
 }
