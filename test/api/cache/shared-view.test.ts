@@ -70,6 +70,16 @@ test("a reader's watch that passed through ends once the view has stopped, befor
   expect((await batches.next()).done).toBe(true);
 });
 
+test("a reader's watch that passed through ends once a list has replaced its grant", async () => {
+  const reader = { accept: json, signal: leave.signal };
+  await node.ask(`${services}?resourceVersion=0`, reader);
+  await eventually(() => expect([...node.open].map(({ verb }) => verb)).toEqual(['watch']));
+  const passing = await node.start(`${services}?resourceVersion=0&watch=true&pretty=false`, reader);
+  await node.ask(services, reader);
+  await addService('unseen');
+  expect((await frameWatch(passing)!.body.events[Symbol.asyncIterator]().next()).done).toBe(true);
+});
+
 test('a reader that has lost its permission loses its offline view, though it never asks again', async () => {
   await watch(`${services}?resourceVersion=0`);
   const [kept, revoked] = await Promise.all(
