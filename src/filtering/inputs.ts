@@ -1,13 +1,13 @@
 import { Notifier, until } from '../base/notifier.ts';
 import { type ApiClient, Informer, type InformerOptions } from '../client/informer.ts';
 import type { Service } from '../kube/objects.ts';
+import { POOL_LABEL } from '../kube/site.ts';
 import { isForbidden } from '../kube/status.ts';
 import { fields } from '../wire/fields.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import type { Hub, InputName, Inputs, ServiceTraits } from './api.ts';
 import { fingerprintOf } from './chain.ts';
 
-export const POOL_LABEL = 'apps.openyurt.io/nodepool';
 const TOPOLOGY = 'openyurt.io/topologyKeys';
 const TOPOLOGIES = new Map<string | undefined, ServiceTraits['topology']>([
   ['kubernetes.io/hostname', 'node'],
