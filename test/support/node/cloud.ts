@@ -4,7 +4,10 @@ import { Daemon, run } from '../daemon.ts';
 import { type Relay, startRelay } from '../relay.ts';
 import { projectRoot, tempDir } from '../scratch.ts';
 
-/** The control plane's side of the uplink: a network namespace with one bridge, `wan`, and no route out. */
+/**
+ * The control plane's network namespace, which has no route out. Its address is on the bridge `wan`. Machines plug into
+ * the bridge `lan`, and the veth `uplink` joins the two.
+ */
 export class Cloud implements Site {
   readonly address = '10.77.0.1';
   private readonly holder = new Daemon(['unshare', '--net', 'sh', '-c', 'echo ready; exec sleep infinity']);
@@ -22,6 +25,10 @@ export class Cloud implements Site {
       'link add wan address 02:00:00:00:00:01 type bridge',
       `address add ${this.address}/24 dev wan`,
       'link set wan up',
+      // With ARP on, this namespace would answer for its address on the LAN, past a cut uplink.
+      'link add lan up arp off type bridge',
+      'link add uplink up master wan type veth peer name router',
+      'link set router up master lan',
       'route add 10.244.0.0/16 via 10.77.0.2',
     );
   }

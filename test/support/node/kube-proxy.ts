@@ -32,6 +32,16 @@ export async function deployKubeProxy(rig: Rig, config: object = {}, moreEnv: ob
   return rig.cluster.admin.create(pod);
 }
 
+/** Runs the pod that `deployKubeProxy` returned on another node too. */
+export function copyKubeProxy({ apiVersion, kind, metadata, spec }: any, { cluster, nodeName }: Rig) {
+  return cluster.admin.create({
+    apiVersion,
+    kind,
+    metadata: { namespace: metadata.namespace, name: `${metadata.name}-${nodeName}` },
+    spec: { ...spec, nodeName },
+  });
+}
+
 const named = (list: any[]) => list.find(({ name }) => name === 'kube-proxy');
 
 async function kubeadmManifests({ cluster, cloud }: Rig, config: object) {

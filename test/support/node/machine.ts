@@ -14,18 +14,25 @@ function joining(cgroups: string[]) {
 }
 
 /**
- * A machine made of namespaces, with an uplink to the cloud and a power switch. It sees this host's files, except that
+ * A machine made of namespaces, with a port on the LAN and a power switch. It sees this host's files, except that
  * /var/lib, /var/log and changes to /etc, /opt and /usr/local are on a disk of its own, and /run is empty at boot.
  */
 export class Machine {
-  readonly address = '10.77.0.2';
+  readonly address: string;
   readonly hostname = 'machine';
   readonly disk = tempDir('disk');
   private power?: { supply: Daemon; cgroups: Cgroups };
   private initPid = '';
-  private linked = true;
+  /** Arguments of `ip route add`, applied at every boot. */
+  private readonly routes: string[] = [];
 
-  constructor(readonly cloud: Cloud) {}
+  constructor(
+    readonly cloud: Cloud,
+    /** Its place on the LAN, from 0. */
+    readonly index = 0,
+  ) {
+    this.address = `10.77.0.${index + 2}`;
+  }
 
   /** Starts nothing but process 1. A link that was cut stays cut. */
   async powerOn() {
@@ -39,10 +46,17 @@ export class Machine {
     await started(supply);
     this.initPid = readFileSync(`/proc/${supply.pid}/task/${supply.pid}/children`, 'utf8').trim();
 
-    await this.cloud.ip(`link add uplink up type veth peer name eth0 address 02:00:00:00:00:02 netns ${this.initPid}`);
+    const card = `name eth0 address 02:00:00:00:00:0${this.index + 2} netns ${this.initPid}`;
+    await this.cloud.ip(`link add port${this.index} up master lan type veth peer ${card}`);
     await this.sh(`ip link set lo up; ip link set eth0 up
-      ip address add ${this.address}/24 dev eth0; ip route add default via ${this.cloud.address}`);
-    if (this.linked) await this.restoreLink();
+      ip address add ${this.address}/24 dev eth0; ip route add default via ${this.cloud.address}
+      ${this.routes.map((route) => `ip route add ${route}`).join('\n')}`);
+  }
+
+  /** The route outlasts a reboot. */
+  async addRoute(route: string) {
+    this.routes.push(route);
+    await this.sh(`ip route add ${route}`);
   }
 
   /** Makes the real systemd process 1, until the power goes off. It starts the units that are enabled on the machine. */
@@ -56,21 +70,19 @@ export class Machine {
     if (!this.power) return;
     const { supply, cgroups } = this.power;
     this.power = undefined;
-    if (this.initPid && supply.running) await this.cloud.ip('link delete uplink');
+    if (this.initPid && supply.running) await this.cloud.ip(`link delete port${this.index}`);
     this.initPid = '';
     await supply.stop();
     await cgroups.remove();
   }
 
-  /** Packets vanish, in both directions, and neither side is told. */
+  /** Packets between the LAN and the cloud vanish, in both directions, and neither side is told. The LAN stays up. */
   async cutLink() {
-    this.linked = false;
-    if (this.power) await this.cloud.ip('link set uplink nomaster');
+    await this.cloud.ip('link set uplink nomaster');
   }
 
   async restoreLink() {
-    this.linked = true;
-    if (this.power) await this.cloud.ip('link set uplink master wan');
+    await this.cloud.ip('link set uplink master wan');
   }
 
   /** Put before a command, runs it on the machine as root. */

@@ -31,8 +31,14 @@ export class Rig extends Machine {
     readonly nodeName: string,
     /** The directory of kubectl and kube-proxy. */
     private readonly programs: string,
+    index: number,
   ) {
-    super(cloud);
+    super(cloud, index);
+  }
+
+  /** One of the 16 subnets that its neighbours route to this node. */
+  podSubnet(number = 0) {
+    return `10.244.${this.index * 16 + number}.0/24`;
   }
 
   /** The API server, as the node reaches it. */
@@ -46,7 +52,7 @@ export class Rig extends Machine {
     await this.startRuntime(podSubnet);
   }
 
-  async startRuntime(podSubnet = '10.244.0.0/24') {
+  async startRuntime(podSubnet = this.podSubnet()) {
     await this.write('/etc/cni/net.d/00-pods.conflist', podNetwork(podSubnet));
     await this.spawn(['containerd']).until(() => this.run(['test', '-S', containerdSocket]), 50);
   }
@@ -125,8 +131,17 @@ export class Rig extends Machine {
     return eventually(ready, { timeout: 120_000 });
   }
 
-  /** The ID of the pod's running container. This and the next two ask the machine, so they work with the link cut. */
-  async containerOf({ metadata }: PodRef): Promise<string> {
+  /** The ID of the pod's running container. This and the next three ask the machine, so they work with the link cut. */
+  async containerOf(pod: PodRef) {
+    return (await this.runningContainer(pod)).id;
+  }
+
+  /** When the pod's running container was created, in ms since the epoch. */
+  async startOf(pod: PodRef) {
+    return Date.parse((await this.runningContainer(pod)).created);
+  }
+
+  private async runningContainer({ metadata }: PodRef): Promise<{ id: string; created: string }> {
     const containers = JSON.parse(await this.run([...runc, 'list', '--format=json'])) ?? [];
     const found = containers.find(
       ({ status, annotations }: any) =>
@@ -136,7 +151,7 @@ export class Rig extends Machine {
         annotations['io.kubernetes.cri.sandbox-name'] === metadata.name,
     );
     if (!found) throw new Error(`${metadata.name} has no running container`);
-    return found.id;
+    return found;
   }
 
   /** Runs a script that must succeed in the pod's container, with its environment. */
@@ -155,6 +170,7 @@ export class Rig extends Machine {
     return Array.from(readFileSync(join(logs, latest), 'utf8').matchAll(/^\S+ \S+ \S+ (.*)\n/gm), ([, line]) => line);
   }
 
+  /** Stops the cluster too, so power off any other node first. */
   async stop() {
     await this.powerOff();
     await this.cluster.stop();
@@ -175,7 +191,16 @@ function requireHost() {
 }
 
 /** A node as `kubeadm join` leaves it, with containerd running, but neither the hub nor kubelet yet. */
-export async function startRig({ nodeName = 'edge-1', kubeletConfig, controllers = [], ...options }: RigOptions = {}) {
+export async function startRig({ nodeName = 'edge-1', ...options }: RigOptions = {}) {
+  const [rig] = await startRigs([nodeName], options);
+  return rig;
+}
+
+/** Such nodes in one cluster, on one LAN behind one uplink. Pods reach each other by routes, as with Flannel's host-gw. */
+export async function startRigs(
+  nodeNames: string[],
+  { kubeletConfig, controllers = [], ...options }: Omit<RigOptions, 'nodeName'> = {},
+) {
   requireHost();
   const programs = dirname(realpathSync(await binary('kube-proxy')));
   const cloud = new Cloud();
@@ -185,14 +210,31 @@ export async function startRig({ nodeName = 'edge-1', kubeletConfig, controllers
     controllers: ['root-ca-certificate-publisher-controller', ...controllers],
     site: cloud,
   });
-  const rig = new Rig(cloud, cluster, nodeName, programs);
+  const archive = await buildImage();
+  const rigs = nodeNames.map((name, index) => new Rig(cloud, cluster, name, programs, index));
+  await Promise.all(rigs.map((rig) => provision(rig, archive, kubeletConfig)));
+  if (rigs.length > 1) await routePods(rigs);
+  await cluster.controllerManager!.until(() =>
+    cluster.admin.get('/api/v1/namespaces/default/configmaps/kube-root-ca.crt'),
+  );
+  return rigs;
+}
+
+async function provision(rig: Rig, archive: string, kubeletConfig?: object) {
+  const { cluster, nodeName } = rig;
   await rig.powerOn();
   const files = nodeFiles(rig.serverUrl, cluster.ca, await cluster.nodeCertificate(nodeName), kubeletConfig);
   for (const [path, content] of Object.entries(files)) await rig.write(path, content, '600');
   await rig.startRuntime();
-  await rig.run(['ctr', '--namespace=k8s.io', 'images', 'import', await buildImage()]);
-  await cluster.controllerManager!.until(() =>
-    cluster.admin.get('/api/v1/namespaces/default/configmaps/kube-root-ca.crt'),
-  );
-  return rig;
+  await rig.run(['ctr', '--namespace=k8s.io', 'images', 'import', archive]);
+}
+
+async function routePods(rigs: Rig[]) {
+  for (const owner of rigs) {
+    const range = owner.podSubnet().replace('/24', '/20');
+    const route = `${range} via ${owner.address}`;
+    await owner.cloud.ip(`route add ${route}`);
+    // On the owner, an address that no pod has would otherwise follow the default route.
+    for (const rig of rigs) await rig.addRoute(rig === owner ? `unreachable ${range}` : route);
+  }
 }
