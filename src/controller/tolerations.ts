@@ -16,6 +16,9 @@ const ORIGINALS = new Map([
 /** What was put in their place. Any other value is a later wish of the author's. */
 const GRANTED = 'outpost/granted-toleration-seconds';
 
+/** On the pods of a node that was taken for dead: that node's outage. Other replicas learn of the decision from it. */
+export const RELEASED = 'outpost/released-in-outage';
+
 const OWN_ANNOTATIONS = [...ORIGINALS.values(), GRANTED];
 
 export function toleratingOf({ metadata, spec }: Pod): Tolerating {
@@ -28,9 +31,16 @@ export function toleratingOf({ metadata, spec }: Pod): Tolerating {
 }
 
 /** It replaces the whole list, so it is for the given version of the pod alone. */
-export function mergePatch({ annotations, tolerations }: Tolerating, resourceVersion: string): object {
+export function mergePatch(
+  { annotations, tolerations }: Tolerating,
+  resourceVersion: string,
+  released?: string,
+): object {
   const all = Object.fromEntries(OWN_ANNOTATIONS.map((name) => [name, annotations[name] ?? null]));
-  return { metadata: { resourceVersion, annotations: all }, spec: { tolerations } };
+  return {
+    metadata: { resourceVersion, annotations: { ...all, [RELEASED]: released ?? null } },
+    spec: { tolerations },
+  };
 }
 
 /**

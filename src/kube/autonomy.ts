@@ -4,6 +4,7 @@ import { parseDuration } from './duration.ts';
 
 export const EDGE_LABEL = 'openyurt.io/is-edge-worker';
 export const DURATION_ANNOTATION = 'node.openyurt.io/autonomy-duration';
+export const RELEASE_ANNOTATION = 'outpost/release-dead-after';
 /** Older spellings. Either means for ever, whatever the duration says. */
 const FOREVER_ANNOTATIONS = ['node.beta.openyurt.io/autonomy', 'apps.openyurt.io/binding'];
 
@@ -29,6 +30,20 @@ export function autonomyOf({ labels = {}, annotations = {} }: ObjectMeta): Auton
   const seconds = (parseDuration(value.trim()) ?? Infinity) / 1000;
   if (Math.abs(seconds) > LONGEST_SECONDS) return { state: 'malformed', value };
   return { state: 'on', seconds: seconds > 0 ? Math.ceil(seconds) : Infinity };
+}
+
+export type ReleaseAfter =
+  | { readonly state: 'off' }
+  | { readonly state: 'on'; readonly milliseconds: number }
+  | { readonly state: 'malformed'; readonly value: string };
+
+/** How long a node's peers must miss it before its autonomy ends. Zero could mean at once or never, so it is refused. */
+export function releaseAfterOf({ annotations = {} }: ObjectMeta): ReleaseAfter {
+  const value = annotations[RELEASE_ANNOTATION];
+  if (value === undefined) return { state: 'off' };
+  const milliseconds = parseDuration(value.trim()) ?? 0;
+  const valid = milliseconds > 0 && milliseconds / 1000 <= LONGEST_SECONDS;
+  return valid ? { state: 'on', milliseconds } : { state: 'malformed', value };
 }
 
 /** A DaemonSet's pods tolerate an outage anyway, and a mirror pod's eviction stops nothing. */

@@ -9,13 +9,14 @@ import { LINK_DEFAULTS } from '../../upstream/link-options.ts';
 import { createUpstream } from '../../upstream/upstream.ts';
 import { createLog } from '../log.ts';
 import { addSettings } from '../settings/flags.ts';
-import { address, integer, listOf, path, port, toggle, type Values } from '../settings/kinds.ts';
+import { address, integer, listOf, path, port, text, toggle, type Values } from '../settings/kinds.ts';
 import { HUB_IPV4, serverSettings } from '../settings/server.ts';
 
 const controllerSettings = {
   kubeconfig: path("The API server and the credentials. Without it, the pod's own service account."),
   bindAddress: serverSettings.bindAddress,
   servePort: port('Admin port: /v1/healthz, /v1/readyz and /metrics.', 10271),
+  namespace: text("Namespace of the ConfigMaps that list each site's nodes and leaders.", 'kube-system'),
   approveServingCerts: toggle(
     'Approve the CSRs of hubs with --serving-cert=cluster. Each such certificate is valid for kubernetes.default in the whole cluster.',
     false,
