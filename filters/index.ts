@@ -9,6 +9,7 @@ import { noProxy } from './noproxy.ts';
 import { rootCa } from './rootca.ts';
 import { serviceEnv } from './serviceenv.ts';
 import { serviceTopology } from './servicetopology.ts';
+import { siteEndpoints } from './siteendpoints.ts';
 
 /** The one order. Being listed here is what registers a filter, so none can be without a place. */
 export const builtInFilters: readonly Filter[] = [
@@ -22,4 +23,5 @@ export const builtInFilters: readonly Filter[] = [
   noProxy,
   rootCa,
   localEndpoints,
+  siteEndpoints,
 ];

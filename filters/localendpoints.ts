@@ -13,10 +13,11 @@ const ENDPOINT_FIELDS = ['addresses', 'conditions', 'nodeName', 'targetRef.name'
 /** A cluster that cannot hear kubelet keeps the IPs from before a reboot, and then marks the node's pods unready. */
 export const localEndpoints = defineFilter({
   name: 'localendpoints',
-  summary: "Gives this node's endpoints the IPs and readiness that kubelet reports, around an outage.",
+  summary:
+    'Gives the endpoints of this node and its peers the IPs and readiness that kubelet reports, around an outage.',
   resources: [ENDPOINT_SLICES],
   agents: ['kube-proxy', 'cilium-agent', 'coredns'],
-  inputs: ['localPods', 'services'],
+  inputs: ['localPods', 'peerPods', 'services'],
   fields: {
     [ENDPOINT_SLICES]: [
       'addressType',
@@ -25,10 +26,11 @@ export const localEndpoints = defineFilter({
       ...ENDPOINT_FIELDS.map((field) => `endpoints.${field}`),
     ],
   },
-  onlyIfContains: ({ hub, localPods }) => [
+  onlyIfContains: ({ hub, localPods, peerPods }) => [
+    ...new Set([...peerPods.keys()].map((key) => key.slice(0, key.indexOf('/')))),
     ...new Set([...localPods.values()].flatMap(({ missingFrom = {} }) => [hub.nodeName, ...Object.keys(missingFrom)])),
   ],
-  rewrite(original: EndpointSlice, { hub, localPods, services }, glimpse) {
+  rewrite(original: EndpointSlice, { hub, localPods, peerPods, services }, glimpse) {
     const { namespace } = glimpse;
     const service = glimpse.label(SERVICE_NAME_LABEL) ?? '';
     const alwaysReady = services.get(keyOf({ namespace, name: service }))?.publishesNotReady;
@@ -42,7 +44,9 @@ export const localEndpoints = defineFilter({
     }
     const endpoints = (slice.endpoints ?? []).map((endpoint) => {
       const { nodeName, targetRef: ref } = endpoint;
-      const pod = nodeName === hub.nodeName && ref && localPods.get(keyOf({ namespace, name: ref.name }));
+      // A node is believed only about the pods that the cluster has on that node.
+      const key = keyOf({ namespace, name: ref?.name });
+      const pod = ref && (nodeName === hub.nodeName ? localPods.get(key) : peerPods.get(`${nodeName}/${key}`));
       const same = pod && (!pod.uid || !ref.uid || pod.uid === ref.uid);
       return same ? correct(endpoint, pod, slice.addressType, alwaysReady ?? false) : endpoint;
     });

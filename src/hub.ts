@@ -10,7 +10,7 @@ import type { CacheReport } from './cache/report.ts';
 import { Views } from './cache/views/views.ts';
 import type { Settings } from './cli/settings/index.ts';
 import { SelfCheck } from './doctor/self-check.ts';
-import type { Hub } from './filtering/api.ts';
+import type { Hub, InputName } from './filtering/api.ts';
 import { Filtering } from './filtering/filtering.ts';
 import { isEnabled, type Selected } from './filtering/selection.ts';
 import type { FilteringReport } from './filtering/stats.ts';
@@ -26,10 +26,13 @@ import { Journal, type JournalReport } from './journal/journal.ts';
 import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
 import { NodePods } from './pods/node-pods.ts';
+import { OutageTracker } from './pods/outage.ts';
 import { ReportedStatus } from './pods/reported-status.ts';
 import { serveAdmin } from './server/admin.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
 import type { Histogram } from './server/metrics.ts';
+import type { SiteReport } from './site/report.ts';
+import { Site } from './site/site.ts';
 import { storeOptions } from './store/protocol.ts';
 import { Store } from './store/store.ts';
 import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
@@ -66,6 +69,8 @@ export interface HubStatus {
   readonly filtering: FilteringReport;
   /** Absent in cloud mode. */
   readonly cache?: CacheReport & JournalReport;
+  /** Absent where the hub has no peers, leaders or followers. */
+  readonly site?: SiteReport;
   readonly traffic: ListenersReport;
 }
 
@@ -111,7 +116,11 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   await holdMembership(options, send, () => cachedNodeUid(options));
   // With no cache, the filters still have to know after a restart what their clients were given.
   const store = new Store(storeOptions(options), log, clock);
-  const views = options.workingMode === 'edge' ? new Views(store, log, clock, () => link.online) : undefined;
+  // A leader serves from views, so it has a cache even in cloud mode.
+  const views =
+    options.workingMode === 'edge' || options.serveFollowers
+      ? new Views(store, log, clock, () => link.online)
+      : undefined;
   const [local] = await Promise.all([
     openLocalCa(join(options.rootDir, 'pki'), [...new Set([address, '127.0.0.1', '::1'])], log),
     (views ?? store).open(),
@@ -121,13 +130,15 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   keepHeapSmall();
   upstream.start();
 
-  const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views) : {};
-  const needsPods = selection.some(({ enabled, filter }) => enabled && filter.inputs?.includes('localPods'));
-  const reported = needsPods ? new ReportedStatus(store, nodeLink) : undefined;
+  const needs = (input: InputName): boolean => selection.some((it) => it.enabled && it.filter.inputs?.includes(input));
+  const reported = needs('localPods') ? new ReportedStatus(store, nodeLink) : undefined;
+  const outage = needs('outage') ? new OutageTracker(nodeName, store, link, clock) : undefined;
+  const site = new Site(options, { tables: store, upstream, reported, outage });
+  const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views, site) : {};
   const hub = hubFacts(options, local.ca);
   const onCacheAgents = (agents: readonly string[]): void => cache?.policy.setExtraAgents(agents);
   const known = { selection, hub, nodepoolName, namespace };
-  const filtering = new Filtering({ ...known, store, link: nodeLink, reported, onCacheAgents, log, clock });
+  const filtering = new Filtering({ ...known, store, link: nodeLink, reported, outage, onCacheAgents, log, clock });
   cache?.start((request) => filtering.accepting(request));
 
   // Every stage that a request passes, in order. Its answer comes back through them in reverse.
@@ -143,6 +154,13 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     upstream.resuming, // carries a watch across outages
   ];
   const handle = compose(stages, send);
+
+  const closing = new AbortController();
+  const client = { handle, clock, signal: closing.signal };
+  site.onChange(() => filtering.setInput('peerPods', site.peerPods));
+  site.start(cache?.sharing.serveFollower.bind(cache.sharing));
+  if (site.roster.needsPool)
+    filtering.followPool(client, (pool) => pool !== undefined && site.roster.setPool(client, pool));
 
   const serving = new ServingCertificate(options, local, send);
   const announce = (): void => filtering.setInput('clusterSigned', serving.clusterSigned);
@@ -176,6 +194,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     forwarding: forwarding?.report(),
     filtering: filtering.report(),
     cache: cache && journal && { ...journal.report(), ...cache.report() },
+    site: site.report(),
     traffic: listeners.report(),
   });
   // First, so that kube-proxy is never told of the real endpoints in between.
@@ -189,11 +208,15 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     status,
     metrics: () => [
       gauge('outpost_info', "The hub's version and its node.", [{ labels, value: 1 }]),
-      ...[credentials, upstream, serving, filtering, cache, journal, listeners].flatMap((it) => it?.metrics() ?? []),
+      ...[credentials, upstream, serving, filtering, cache, journal, site, listeners].flatMap(
+        (it) => it?.metrics() ?? [],
+      ),
     ],
     async close(): Promise<void> {
       await listeners.close();
-      for (const part of [serving, forwarding, filtering, reported, selfCheck, cache, journal]) part?.close();
+      closing.abort();
+      for (const part of [serving, forwarding, filtering, reported, outage, selfCheck, cache, journal, site])
+        part?.close();
       await store.close();
       for (const part of [upstream, credentials]) part.close();
     },
@@ -206,6 +229,7 @@ function offlineParts(
   { link, nodeLink, send, resuming }: Upstream,
   store: Store,
   views: Views,
+  { sourceFor }: Site,
 ): { principals: Principals; journal: Journal; cache: Cache; selfCheck: SelfCheck } {
   const { log, clock } = options;
   const pods = new NodePods(store, views.sequence);
@@ -213,7 +237,18 @@ function offlineParts(
   return {
     principals,
     journal: new Journal({ store, principals, server: principals.stage(send), link, log, clock }),
-    cache: new Cache(options, { store, views, principals, pods, server: resuming(send), link, nodeLink, log, clock }),
+    cache: new Cache(options, {
+      store,
+      views,
+      principals,
+      pods,
+      server: resuming(send),
+      link,
+      nodeLink,
+      sourceFor,
+      log,
+      clock,
+    }),
     selfCheck: new SelfCheck(options, store),
   };
 }

@@ -37,7 +37,7 @@ export function until(
       signal?.removeEventListener('abort', finish);
       resolve(condition());
     };
-    const timer = setTimeout(finish, milliseconds);
+    const timer = Number.isFinite(milliseconds) ? setTimeout(finish, milliseconds) : undefined;
     const stop = source.onChange(() => condition() && finish());
     signal?.addEventListener('abort', finish);
   });

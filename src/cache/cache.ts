@@ -15,6 +15,7 @@ import { recording } from './record/recorder.ts';
 import { type CacheReport, cacheMetrics } from './report.ts';
 import { Router } from './route.ts';
 import { Grants } from './shared/grants.ts';
+import type { SharingContext } from './shared/shared-view.ts';
 import { Sharing } from './shared/sharing.ts';
 import { RelistBackOff } from './views/feeds.ts';
 import { PodList } from './views/pod-list.ts';
@@ -40,6 +41,7 @@ export interface CacheParts {
   readonly link: Link;
   /** Online only while the node's credentials work too. */
   readonly nodeLink: Link;
+  readonly sourceFor?: SharingContext['sourceFor'];
   readonly log: Log;
   readonly clock: Clock;
 }
@@ -49,12 +51,12 @@ export class Cache implements Observable<CacheReport> {
   readonly route: Stage;
   readonly record: Stage;
   readonly policy: CachePolicy;
+  readonly sharing: Sharing;
 
   readonly #maxBytes: number;
   readonly #parts: CacheParts;
   readonly #observations: Observations;
   readonly #grants: Grants;
-  readonly #sharing: Sharing;
   readonly #router: Router;
   readonly #gc: GarbageCollector;
   #prefetcher: Prefetcher | undefined;
@@ -72,7 +74,7 @@ export class Cache implements Observable<CacheReport> {
     const access = { principals, permissions, observations, grants };
     const sharing = new Sharing(
       settings.poolScopeResources,
-      { views, source: server, link: nodeLink, log, clock },
+      { views, server, sourceFor: parts.sourceFor, link: nodeLink, log, clock },
       access,
     );
     const maxBytes = settings.cacheMaxSize;
@@ -86,7 +88,7 @@ export class Cache implements Observable<CacheReport> {
     this.#parts = parts;
     this.#observations = observations;
     this.#grants = grants;
-    this.#sharing = sharing;
+    this.sharing = sharing;
   }
 
   /** Starts the periodic work. `accepting` gives a request of kubelet the Accept header that its filters need. */
@@ -112,7 +114,7 @@ export class Cache implements Observable<CacheReport> {
     const { views, link } = this.#parts;
     const online = link.online && this.#router.serverAnswered;
     this.#router.serverAnswered = false;
-    this.#sharing.tick(seconds);
+    this.sharing.tick(seconds);
     this.#observations.settle();
     views.releaseIdle();
     if (!online) return;
@@ -140,7 +142,7 @@ export class Cache implements Observable<CacheReport> {
       hits,
       misses: misses.total,
       recentMisses: misses.recent(),
-      shared: this.#sharing.report(),
+      shared: this.sharing.report(),
     };
   }
 
@@ -151,7 +153,7 @@ export class Cache implements Observable<CacheReport> {
   /** Before the store closes. */
   close(): void {
     this.#stop?.();
-    this.#sharing.close();
+    this.sharing.close();
     this.#prefetcher?.close();
     this.#parts.views.savePositions();
   }

@@ -30,6 +30,7 @@ export function statusScreen(status: HubStatus, now: number): string {
     ['Filters', filterLines(status)],
     ['Cache', status.cache ? cacheLines(status.cache) : ['none in cloud mode']],
     ['Outbox', [status.cache && outboxLine(status.cache)]],
+    ['Site', status.site ? siteLines(status.site) : []],
     ['Traffic', [trafficLine(status)]],
   ];
   const rows = sections.flatMap(([title, lines]) =>
@@ -116,6 +117,29 @@ function cacheLines(cache: NonNullable<HubStatus['cache']>): (string | undefined
     alarm(behind > 0 && `${count(behind, 'view')} behind, of no use offline until read again`),
     alarm(damaged > 0 && `damage found ${count(damaged, 'time')}; run outpost cache verify`),
     alarm(problem && `nothing is being saved: ${problem}`),
+  ];
+}
+
+function siteLines(site: NonNullable<HubStatus['site']>): (string | undefined)[] {
+  const { peers, leaders, followers, savedBytes, receivedBytes, sentBytes, refused, problem, forbidden } = site;
+  const who = ({ name, address }: { name?: string; address: string }): string =>
+    name ? `${name} at ${address}` : address;
+  return [
+    ...peers.map((it) =>
+      it.state === 'live'
+        ? `peer ${who(it)} is live, with ${count(it.pods, 'pod')}`
+        : `${it.state === 'silent' ? '! ' : ''}peer ${who(it)} is ${it.state === 'silent' ? 'silent' : 'not heard yet'}${it.problem ? `: ${it.problem}` : ''}`,
+    ),
+    ...leaders.map((it) => {
+      if (it.resources.length > 0) return `leader ${who(it)} serves ${it.resources.join(', ')}`;
+      return alarm(it.problem && `leader ${who(it)} does not serve: ${it.problem}`) ?? `leader ${who(it)} stands by`;
+    }),
+    leaders[0] &&
+      `${formatSize(savedBytes)} of events saved on the way from the server, for ${formatSize(receivedBytes)} from leaders`,
+    followers === undefined ? undefined : `leading ${count(followers, 'node')}, ${formatSize(sentBytes)} sent`,
+    refused > 0 ? `${count(refused, 'caller')} refused at the port; the log says why` : undefined,
+    forbidden[0] && `no roster or leader: the node may not read ${forbidden.join(' or ')}`,
+    alarm(problem),
   ];
 }
 

@@ -1,9 +1,10 @@
 import type { Clock } from '../base/clock.ts';
 import { readBody } from '../kube/body.ts';
 import { type ApiRequest, type Handler, type Headers, header, type Link } from '../kube/handler.ts';
+import { ownRequest } from '../kube/own-request.ts';
 import { compareVersions } from '../kube/query.ts';
-import { parseRequestInfo, pathOf, qualifiedName, type Target, withQuery } from '../kube/request.ts';
-import { frameList } from '../wire/framing.ts';
+import { parseRequestInfo, pathOf, qualifiedName, type Resource, type Target, withQuery } from '../kube/request.ts';
+import { bufferResponse, frameList } from '../wire/framing.ts';
 import type { ListBody } from '../wire/list.ts';
 
 const METADATA = 'as=PartialObjectMetadataList;g=meta.k8s.io;v=v1';
@@ -48,6 +49,14 @@ export async function latestVersion(next: Handler, watch: ApiRequest): Promise<s
   const list = await listFor(next, watch, { limit: '1' }, SMALLEST);
   const version = (await list?.read(() => undefined))?.resourceVersion ?? '';
   return /^\d+$/.test(version) ? version : '';
+}
+
+/** The resourceVersion of the server's own cache, which answers `resourceVersion=0`. "" where it does not tell. */
+export async function cachedVersion(next: Handler, resource: Resource, signal: AbortSignal): Promise<string> {
+  const request = ownRequest('GET', `${pathOf(resource)}?resourceVersion=0&fieldSelector=metadata.name%3D-`, {
+    signal,
+  });
+  return (await frameList(await bufferResponse(await next(request)))?.body.read(() => {}))?.resourceVersion ?? '';
 }
 
 /** Why a watch ends whose version is beyond the latest. The server would accept it, and send nothing. */

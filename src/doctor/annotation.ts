@@ -4,7 +4,7 @@ import { VERSION } from '../base/version.ts';
 import { runningKubelet } from '../install/kubelet.ts';
 import { VERDICT_ANNOTATION } from '../install/layout.ts';
 import type { Handler, Link } from '../kube/handler.ts';
-import { callJson } from '../kube/own-request.ts';
+import { annotateNode } from '../kube/own-request.ts';
 import { type Evidence, isBlocked, judgeReboot, needingRemoteDns, type Surroundings, type Verdict } from './reboot.ts';
 
 /** kubelet has listed what it needs by then. */
@@ -56,11 +56,7 @@ export function annotator({
     // All that comes before the time.
     if (present?.startsWith(JSON.stringify({ ...summary, since: '' }).slice(0, -2))) return;
     const value = JSON.stringify({ ...summary, since: new Date(clock.date()).toISOString().replace(/\.\d+/, '') });
-    await callJson(send, 'PATCH', `/api/v1/nodes/${encodeURIComponent(nodeName)}`, {
-      signal: AbortSignal.timeout(EVERY_MS),
-      headers: { 'content-type': 'application/merge-patch+json' },
-      json: { metadata: { annotations: { [VERDICT_ANNOTATION]: value } } },
-    });
+    await annotateNode(send, nodeName, { [VERDICT_ANNOTATION]: value });
     written = value;
     log.info({ verdict: value }, 'published the verdict on an offline reboot');
   };

@@ -60,10 +60,31 @@ export interface Inputs {
   readonly poolNodes: ReadonlySet<string> | undefined;
   /** By `NAMESPACE/NAME`. Empty except during an outage, and after it until the cluster has caught up. */
   readonly localPods: ReadonlyMap<string, LocalPod>;
+  /** What the site's other kubelets report, by `NODE/NAMESPACE/NAME`. Empty while the cluster is right about them. */
+  readonly peerPods: ReadonlyMap<string, LocalPod>;
+  /** Absent except during an outage, and for a minute after it. */
+  readonly outage?: Outage | undefined;
   /** The hub now serves a certificate that the cluster signed. While that is pending or expired, it serves its own. */
   readonly clusterSigned: boolean;
   /** Absent until the hub can take the traffic of the `kubernetes` Service. */
   readonly forwarding?: Forwarding | undefined;
+}
+
+export interface Outage {
+  /** It has lasted ten seconds, so other sites count as out of reach. */
+  readonly long: boolean;
+  /** The names of the site's other nodes, by whether their hubs are heard on the LAN. */
+  readonly livePeers: ReadonlySet<string>;
+  readonly silentPeers: ReadonlySet<string>;
+  /** By an EndpointSlice's `NAMESPACE/NAME`. */
+  readonly slices: ReadonlyMap<string, SliceFacts>;
+}
+
+export interface SliceFacts {
+  /** The endpoints that were ready when the outage began, each by its pod's UID or else its address. */
+  readonly wasReady: readonly string[];
+  /** The nodes that have ready endpoints in the Service's other slices. "" stands for all that are not of this site. */
+  readonly readyInSiblings: readonly string[];
 }
 
 export interface Forwarding {

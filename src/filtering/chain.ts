@@ -117,7 +117,7 @@ function stepOf(filter: Filter, context: Context<InputName>): Step | undefined {
   return {
     filter,
     fields: paths ? fields(paths) : wholeJson,
-    witnessesAll: filter.inputs?.includes('localPods') ?? false,
+    witnessesAll: filter.inputs?.some((name) => name === 'localPods' || name === 'outage') ?? false,
     concerns: (object) =>
       (!needles || needles.some((isIn) => isIn(object.bytes)) || sets?.(object) === true) &&
       (!onlyIf || onlyIf(object, context)),

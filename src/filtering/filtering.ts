@@ -7,6 +7,7 @@ import type { ApiClient } from '../client/informer.ts';
 import type { ApiRequest, ApiResponse, Link, Stage } from '../kube/handler.ts';
 import { ENDPOINT_SLICES } from '../kube/objects.ts';
 import { qualifiedName, withQuery } from '../kube/request.ts';
+import type { OutageTracker } from '../pods/outage.ts';
 import type { ReportedStatus } from '../pods/reported-status.ts';
 import { NO_TABLES, type Tables } from '../store/table.ts';
 import { expiredEvent, watchResponse } from '../wire/watch.ts';
@@ -35,6 +36,7 @@ export interface FilteringOptions {
   readonly link?: Link;
   /** Without it, the cluster is taken to be always right about this node's pods. */
   readonly reported?: ReportedStatus | undefined;
+  readonly outage?: OutageTracker | undefined;
   readonly log: Log;
   readonly clock: Clock;
   /** Gets the `cache_agents` of `yurt-hub-cfg`, at once and after each edit. */
@@ -74,7 +76,7 @@ export class Filtering implements Observable<FilteringReport> {
   #selection: readonly Selected[];
 
   constructor(options: FilteringOptions) {
-    const { hub, link, nodepoolName, selection, reported, log, clock } = options;
+    const { hub, link, nodepoolName, selection, reported, outage, log, clock } = options;
     this.#options = options;
     this.#selection = selection;
     this.#tables = options.store ?? NO_TABLES;
@@ -94,6 +96,8 @@ export class Filtering implements Observable<FilteringReport> {
     });
     if (reported) this.#inputs.set('localPods', reported.published);
     reported?.onChange(() => this.#inputs.set('localPods', reported.published));
+    this.#inputs.set('outage', outage?.current);
+    outage?.onChange(() => this.#inputs.set('outage', outage.current));
   }
 
   readonly stage: Stage = (next) => {
@@ -134,6 +138,13 @@ export class Filtering implements Observable<FilteringReport> {
   /** For the inputs that other parts of the hub know. */
   setInput<Name extends InputName>(name: Name, value: Inputs[Name]): void {
     this.#inputs.set(name, value);
+  }
+
+  /** Tells of this node's pool, now and after each change. `client` reads the Node, unless a filter does already. */
+  followPool(client: ApiClient, listener: (pool: string | undefined) => void): void {
+    this.#inputs.need(['pool'], client);
+    this.#chains.onChange(() => listener(this.#inputs.values.pool));
+    listener(this.#inputs.values.pool);
   }
 
   report(): FilteringReport {
@@ -217,7 +228,9 @@ export class Filtering implements Observable<FilteringReport> {
         Promise.race([this.#tables.flushVital?.().catch(() => {}), sleep(SAVE_TIMEOUT_MS)]),
       gone: (object): void => {
         this.#rewritten.delete(resource, object);
-        if (resource === ENDPOINT_SLICES) this.#options.reported?.noticed(object, false);
+        if (resource !== ENDPOINT_SLICES) return;
+        this.#options.reported?.noticed(object, false);
+        this.#options.outage?.gone(object);
       },
     };
   }
@@ -248,6 +261,7 @@ export class Filtering implements Observable<FilteringReport> {
       this.#stats.count(filter, object, result, error);
       if (result === 'changed' || result === 'hidden') this.#rewritten.add(resource, object);
       if (filter.inputs?.includes('localPods')) this.#options.reported?.noticed(object, result === 'changed');
+      if (filter.inputs?.includes('outage')) this.#options.outage?.noticed(object);
     };
     filterSet.chain = new Chain(filters, this.#filterInputs(resource), fingerprint, witness);
     return filterSet.chain;

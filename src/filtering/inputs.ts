@@ -24,6 +24,8 @@ export const NO_INPUTS: Inputs = {
   pool: undefined,
   poolNodes: undefined,
   localPods: new Map(),
+  peerPods: new Map(),
+  outage: undefined,
   clusterSigned: false,
   forwarding: undefined,
 };

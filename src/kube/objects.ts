@@ -1,4 +1,5 @@
 import type { Container, EnvVar, Pod, PodSpec } from 'kubernetes-types/core/v1.d.ts';
+import type { Endpoint } from 'kubernetes-types/discovery/v1.d.ts';
 
 export type {
   ConfigMap,
@@ -39,6 +40,16 @@ export function withEnv(pod: Pod, envOf: (container: Container) => EnvVar[] | un
 /** `NAMESPACE/NAME` */
 export function keyOf({ namespace = '', name = '' }: { namespace?: string; name?: string } = {}): string {
   return `${namespace}/${name}`;
+}
+
+/** What tells an endpoint from others across a change of its address. */
+export function endpointId({ targetRef, addresses }: Endpoint): string {
+  return targetRef?.uid ?? addresses[0] ?? '';
+}
+
+/** An absent condition counts as true. */
+export function isReady({ conditions }: Endpoint): boolean {
+  return conditions?.ready !== false;
 }
 
 /** An EndpointSlice's `addressType` for this address. */

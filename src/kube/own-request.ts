@@ -53,3 +53,16 @@ export async function callJson<T>(
     status.message ?? `${method} ${url}: HTTP ${response.status}`,
   );
 }
+
+/** Sets annotations of a Node. `null` removes one. */
+export function annotateNode(
+  handle: Handler,
+  name: string,
+  annotations: Record<string, string | null>,
+): Promise<unknown> {
+  return callJson(handle, 'PATCH', `/api/v1/nodes/${encodeURIComponent(name)}`, {
+    signal: AbortSignal.timeout(60_000),
+    headers: { 'content-type': 'application/merge-patch+json' },
+    json: { metadata: { annotations } },
+  });
+}

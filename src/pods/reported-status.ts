@@ -15,7 +15,7 @@ import type { RawObject } from '../wire/raw-object.ts';
 /** A strategic merge patch lists the entries that a list ends up with, and marks those that it drops. */
 type StatusPatch = PodStatus & { '$setElementOrder/podIPs'?: PodStatus['podIPs'] };
 
-const MAX_PODS = 1024;
+export const MAX_PODS = 1024;
 const MAX_PATCH_BYTES = 3 << 20;
 /** kubelet patches right after it has read the pod. When it does not, it agrees with what it read. */
 const PATCH_WITHIN_MS = 2000;
@@ -38,6 +38,8 @@ const statusFields = fields<Pod>([
 export class ReportedStatus extends Notifier {
   /** By `NAMESPACE/NAME`. Empty while the cluster is right. */
   published: ReadonlyMap<string, LocalPod> = new Map();
+  /** Notifies of each change in `pods` or `overriding`. */
+  readonly reports = new Notifier();
   readonly close: () => void;
   readonly #reported: Records<LocalPod>;
   readonly #flags: Records<boolean>;
@@ -66,6 +68,11 @@ export class ReportedStatus extends Notifier {
       const fromLastRun = [...this.#reported].filter(([, pod]) => !this.#heard.has(pod));
       this.#takeOver(earlier.has('holding'), fromLastRun);
     });
+  }
+
+  /** All that kubelet has reported, by `NAMESPACE/NAME`. */
+  get pods(): ReadonlyMap<string, LocalPod> {
+    return this.#reported;
   }
 
   /** From the start of an outage until the cluster has caught up. */
@@ -150,11 +157,13 @@ export class ReportedStatus extends Notifier {
       this.#reported.delete((all.find(([, { ready }]) => !ready) ?? all[0])?.[0] as string);
     }
     if (this.overriding) this.#publish(new Map(this.#reported));
+    else this.reports.notify();
   }
 
   #publish(pods: ReadonlyMap<string, LocalPod>): void {
     this.published = pods;
     this.notify();
+    this.reports.notify();
   }
 
   #override(): void {

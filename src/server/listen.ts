@@ -23,12 +23,12 @@ export function passedSockets({ LISTEN_PID, LISTEN_FDS }: NodeJS.ProcessEnv): nu
   return LISTEN_PID === String(process.pid) ? Array.from({ length: Number(LISTEN_FDS) }, (_, i) => 3 + i) : [];
 }
 
-/** `flag` names the setting, for the error. */
-export async function listen(server: Server, host: string, port: number, flag: string): Promise<void> {
+/** Without a host it listens on all addresses. `flag` names the setting, for the error. */
+export async function listen(server: Server, host: string | undefined, port: number, flag: string): Promise<void> {
   try {
     await once(server.listen({ host, port, backlog: BACKLOG }), 'listening');
   } catch (error) {
-    throw new ListenError(hostPort({ host, port }), flag, error as Error);
+    throw new ListenError(hostPort({ host: host ?? '*', port }), flag, error as Error);
   }
 }
 

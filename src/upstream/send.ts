@@ -30,6 +30,8 @@ const ACCEPTED_TOKENS = {
 export class Sender {
   /** The bytes of answers' bodies, as they crossed the uplink. */
   readonly received = new Tally('agent', 'resource');
+  /** The `Date` header of the server's last answer. */
+  date: Headers[string];
   readonly #link: ServerLink;
   readonly #credentials: CredentialSource;
   /** The `Authorization` headers that the server has lately accepted or issued. */
@@ -92,6 +94,7 @@ export class Sender {
         continue;
       }
 
+      if (target?.subresource !== 'proxy' && answer.headers['audit-id']) this.date = answer.headers.date;
       if (caller.kind === 'token') this.#noteToken(caller.authorization, answer.status);
       else if (target?.subresource === 'token' && answer.status === 201) this.#noteIssued(answer);
       if (isGatewayError(answer) && Buffer.isBuffer(answer.body)) {

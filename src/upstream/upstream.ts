@@ -46,6 +46,8 @@ export interface Upstream extends Observable<UpstreamReport> {
   upgrade(request: ApiRequest, protocol: string, client: Duplex, head: Buffer): Promise<number>;
   /** A TCP connection to a server that is up, for a caller that brings its own TLS. The signal ends only the attempt. */
   dialRaw(signal: AbortSignal): Promise<Socket>;
+  /** When the server last answered, by its own clock. NaN before it has. */
+  answeredAt(): number;
   /** Finds out now whether the link is up, so that the first request need not. */
   start(): void;
   close(): void;
@@ -92,6 +94,7 @@ export function createUpstream(options: UpstreamOptions, settings: LinkOptions =
     resuming: resuming(link, nodeLink, clock),
     dialRaw: (signal) => sender.dialRaw(signal),
     upgrade: (request, protocol, client, head) => tunnel(sender.send(request, protocol), client, head),
+    answeredAt: () => Date.parse(String(sender.date)),
     report,
     metrics: () => metricsOf(report(), link.probes),
     start(): void {

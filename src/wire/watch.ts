@@ -22,6 +22,8 @@ const whole = fields<Partial<Status>>(['']);
 export class WatchEvent {
   readonly type: EventType;
   readonly object: RawObject;
+  /** The object that this event replaced, where a view in memory has taken it. */
+  previous: RawObject | undefined;
   #frame: Buffer | undefined;
 
   /** `frame` is for an event that arrived as bytes. */

@@ -117,7 +117,8 @@ export class Cursor {
   }
 
   /** As on the server, an object that enters a selector is added and one that leaves it is deleted as it last matched. */
-  #asSeen({ key, event, previous }: CachedEvent): WatchEvent | undefined {
+  #asSeen({ key, event }: CachedEvent): WatchEvent | undefined {
+    const { previous } = event;
     const { includes, shape } = this.#selection;
     const was = previous !== undefined && includes(key, previous);
     const is = event.type !== 'DELETED' && includes(key, event.object);

@@ -3,14 +3,14 @@ import type { Clock } from '../../base/clock.ts';
 import { Notifier, until } from '../../base/notifier.ts';
 import type { Log } from '../../base/telemetry.ts';
 import { reflect } from '../../client/reflector.ts';
-import { latestVersion } from '../../client/relist.ts';
+import { cachedVersion, latestVersion } from '../../client/relist.ts';
 import type { ApiRequest, ApiResponse, Handler, Link } from '../../kube/handler.ts';
 import { ownRequest } from '../../kube/own-request.ts';
 import { compareVersions } from '../../kube/query.ts';
 import { pathOf, qualifiedName, type Resource } from '../../kube/request.ts';
 import { StatusError, UnreachableError } from '../../kube/status.ts';
 import { contentTypeOf, type Encoding, type TypeMeta } from '../../wire/encoding.ts';
-import { bufferResponse, frameList, frameWatch } from '../../wire/framing.ts';
+import { frameWatch } from '../../wire/framing.ts';
 import type { WatchEvent } from '../../wire/watch.ts';
 import { describeList } from '../record/lists.ts';
 import { contentOf, type View } from '../views/view.ts';
@@ -35,8 +35,25 @@ export interface SharingContext {
   readonly link: Link;
   readonly log: Log;
   readonly clock: Clock;
-  /** Where the view is filled from. */
-  readonly source: Handler;
+  readonly server: Handler;
+  /** Gives a view another source for its list and watch. Proofs that it is current still come from the server. */
+  readonly sourceFor?: ((target: SourceTarget) => Source) | undefined;
+}
+
+/** Where a shared view is filled from. */
+export interface Source {
+  handle: Handler;
+}
+
+/** A shared view, as its source sees it. */
+export interface SourceTarget {
+  readonly resource: Resource;
+  readonly encoding: Encoding;
+  readonly server: Handler;
+  /** Aborts when the view stops. */
+  readonly signal: AbortSignal;
+  /** Absent where the view has been lost. */
+  view(): View | undefined;
 }
 
 /** The one list and watch of a resource in one encoding, as the node. */
@@ -149,7 +166,11 @@ export class SharedView extends Notifier {
     let listing: Listing | undefined;
     let type: TypeMeta | undefined;
     const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal, clock };
-    await reflect((request) => (request.verb === 'watch' ? this.#watch(request) : this.#ask(request)), what, {
+    const { id, resource, encoding } = this;
+    const server: Handler = (request) => this.#ask(request);
+    const source = this.#context.sourceFor?.({ resource, encoding, server, signal, view: () => views.index.get(id) });
+    const handle: Handler = source ? (request): Promise<ApiResponse> => source.handle(request) : server;
+    await reflect((request) => (request.verb === 'watch' ? this.#watch(request, handle) : handle(request)), what, {
       listing: (): void => {
         listing?.discard();
         [listing, type] = [views.listing(this.#key, views.sequence), undefined];
@@ -189,7 +210,7 @@ export class SharedView extends Notifier {
   }
 
   #latest(signal: AbortSignal): Promise<string> {
-    return latestVersion(this.#context.source, ownRequest('GET', pathOf(this.resource), { signal }));
+    return latestVersion(this.#context.server, ownRequest('GET', pathOf(this.resource), { signal }));
   }
 
   /** On a quiet resource only a bookmark shows that nothing happened, so a short second watch fetches one. */
@@ -205,10 +226,7 @@ export class SharedView extends Notifier {
 
   /** The view has the version of the server's cache, or a watch from the view's version stays empty for a second. */
   async #proveCurrent(signal: AbortSignal): Promise<boolean> {
-    const query = 'resourceVersion=0&fieldSelector=metadata.name%3D-';
-    const request = ownRequest('GET', `${pathOf(this.resource)}?${query}`, { signal });
-    const version = (await frameList(await bufferResponse(await this.#context.source(request)))?.body.read(() => {}))
-      ?.resourceVersion;
+    const version = await cachedVersion(this.#context.server, this.resource, signal);
     const content = this.live && contentOf(this.live);
     if (!version || !content) return false;
     if (await until(() => this.#hasReached(version), content, RESUME_TIMEOUT_MS, signal)) return true;
@@ -249,11 +267,11 @@ export class SharedView extends Notifier {
   }
 
   #ask(request: ApiRequest): Promise<ApiResponse> {
-    return this.#context.source({ ...request, agent: SHARED_AGENT });
+    return this.#context.server({ ...request, agent: SHARED_AGENT });
   }
 
   /** Opens the reflector's watch. Readers stop waiting for it if it stays unanswered with the link up. */
-  async #watch(request: ApiRequest): Promise<ApiResponse> {
+  async #watch(request: ApiRequest, handle: Handler): Promise<ApiResponse> {
     let waits = 0;
     this.#position = request.options.resourceVersion;
     const timer = setInterval(() => {
@@ -261,7 +279,7 @@ export class SharedView extends Notifier {
       if (waits === 2) this.#enter(this.#phase, 'the node cannot open its watch');
     }, WATCH_TIMEOUT_MS).unref();
     const timeout = this.#context.clock.now() + 1000 * (request.options.timeoutSeconds - 1);
-    const response = await this.#ask({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
+    const response = await handle({ ...request, waitForLink: true }).finally(() => clearInterval(timer));
     if (response.status === 200 && this.#context.clock.now() < timeout) this.#enter('live');
     return response;
   }

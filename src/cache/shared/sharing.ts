@@ -1,7 +1,8 @@
 import type { Permissions } from '../../auth/permissions.ts';
+import type { Principal } from '../../auth/principal.ts';
 import type { Principals } from '../../auth/principals.ts';
 import { aheadOfServer } from '../../client/relist.ts';
-import { type ApiRequest, header } from '../../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
 import { qualifiedName, type Resource } from '../../kube/request.ts';
 import { UnreachableError } from '../../kube/status.ts';
@@ -78,6 +79,17 @@ export class Sharing {
     });
   }
 
+  /** For another hub, whose permission the caller has checked. It never goes to the server instead. */
+  async serveFollower(request: ApiRequest): Promise<ApiResponse | undefined> {
+    const versionMatch = versionMatchOf(request);
+    const encoding = acceptedBy(request)[0]?.encoding;
+    const resumes = request.verb === 'list' || versionMatch?.at === 'after';
+    if (!versionMatch || !encoding || !resumes || !this.#resources.has(nameOf(request.query))) return undefined;
+    const reading = { request, versionMatch, form: 'objects', encoding, own: false } as const;
+    const routed = await this.#read(reading, undefined).catch(() => 'error');
+    return typeof routed === 'string' ? undefined : routed.response;
+  }
+
   /** Stops what nobody has read for a while. */
   tick(seconds: number): void {
     for (const [key, shared] of this.#shared) {
@@ -121,13 +133,25 @@ export class Sharing {
     return { request, versionMatch, form, encoding: range.encoding, own };
   }
 
-  async #serve({ request, versionMatch, form, encoding, own }: Reading): Promise<RoutedResponse | Bypass> {
-    const { query } = request;
-    const { principals, permissions, observations, grants } = this.#access;
-    const key = `${nameOf(query)} ${encoding}`;
-    if (this.#shared.get(key)?.refused) return 'not shared';
-    const [allowed, principal] = await Promise.all([permissions.allow(request, query), principals.identify(request)]);
+  async #serve(reading: Reading): Promise<RoutedResponse | Bypass> {
+    const { request, form } = reading;
+    const { principals, permissions, grants } = this.#access;
+    if (this.#shared.get(keyOf(reading))?.refused) return 'not shared';
+    const [allowed, principal] = await Promise.all([
+      permissions.allow(request, request.query),
+      principals.identify(request),
+    ]);
     if (!allowed) return 'not authorised';
+    const routed = await this.#read(reading, principal);
+    if (principal && typeof routed !== 'string' && routed.view) grants.give(request, principal, routed.view, form);
+    return routed;
+  }
+
+  async #read(reading: Reading, principal: Principal | undefined): Promise<RoutedResponse | Bypass> {
+    const { request, versionMatch, form, encoding, own } = reading;
+    const { query } = request;
+    const { observations } = this.#access;
+    const key = keyOf(reading);
     const shared = this.#shared.get(key) ?? new SharedView(this.#context, query, encoding);
     this.#shared.set(key, shared);
 
@@ -159,10 +183,12 @@ export class Sharing {
     const response = cursor
       ? watchResponse(encoding, sharedWatch(shared, view, content, cursor, request))
       : request.verb === 'list' && listFrom(state, selection, versionMatch, request);
-    if (!response) return 'view not in step';
-    if (principal) grants.give(request, principal, view, form);
-    return { response, view };
+    return response ? { response, view } : 'view not in step';
   }
+}
+
+function keyOf({ request, encoding }: Reading): string {
+  return `${nameOf(request.query)} ${encoding}`;
 }
 
 function nameOf({ group, version, resource }: Resource): string {

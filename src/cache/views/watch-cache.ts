@@ -4,11 +4,9 @@ import { compareVersions } from '../../kube/query.ts';
 import { RawObject } from '../../wire/raw-object.ts';
 import { WatchEvent } from '../../wire/watch.ts';
 
-/** An event, with what it replaced. */
 export interface CachedEvent {
   readonly key: string;
   readonly event: WatchEvent;
-  readonly previous: RawObject | undefined;
 }
 
 /** How far back a watch can start, and so how far a reader of a shared view may fall behind. */
@@ -62,8 +60,8 @@ export class WatchCache extends Notifier {
   }
 
   apply(key: string, event: WatchEvent): void {
-    const previous = this.put(key, event.type === 'DELETED' ? undefined : event.object);
-    this.#history.push({ key, event, previous });
+    event.previous = this.put(key, event.type === 'DELETED' ? undefined : event.object);
+    this.#history.push({ key, event });
     this.#historyBytes += event.object.bytes.length;
   }
 
@@ -95,8 +93,8 @@ export class WatchCache extends Notifier {
     // The pages of one list all ask for the same moment, however many changes come between them.
     if (this.#sorted?.before === before) return this.#sorted.entries;
     const objects = before === this.nextChange ? this.#objects : new Map(this.#objects);
-    for (const { key, previous } of this.#history.slice(before - this.#forgotten).reverse()) {
-      if (previous) objects.set(key, previous);
+    for (const { key, event } of this.#history.slice(before - this.#forgotten).reverse()) {
+      if (event.previous) objects.set(key, event.previous);
       else objects.delete(key);
     }
     this.#sorted = { before, entries: [...objects].sort((a, b) => (a[0] < b[0] ? -1 : 1)) };

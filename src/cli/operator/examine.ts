@@ -7,6 +7,7 @@ import { type OfflineReadiness, readinessOnDisk } from '../../doctor/offline-rea
 import { checkPermissions, grant, permissionsFor } from '../../doctor/permissions.ts';
 import { describeVerdict, judgeReboot } from '../../doctor/reboot.ts';
 import { surroundingsOf } from '../../doctor/self-check.ts';
+import { checkSite } from '../../doctor/site.ts';
 import { fetchRehearsal } from '../../doctor/socket.ts';
 import type { HubStatus } from '../../hub.ts';
 import { findKubelet, runningKubelet } from '../../install/kubelet.ts';
@@ -48,7 +49,7 @@ export async function examine(settings: Settings, installation: OpenInstallation
   await run('kubelet', 'see `systemctl status kubelet`', () =>
     checkKubelet(kubelet ?? findKubelet(), installation.endpoints.kubelet),
   );
-  if (status) findings.push(...problemsIn(status));
+  if (status) findings.push(...problemsIn(status), ...(status.site ? checkSite(status.site) : []));
 
   let connection: NodeClient | undefined;
   await run('settings', 'correct the settings, or run `outpost install`', async () => {

@@ -2,6 +2,7 @@ import { cacheSettings } from './cache.ts';
 import { filteringSettings } from './filtering.ts';
 import type { Values } from './kinds.ts';
 import { doctorSettings, hubSettings, serverSettings } from './server.ts';
+import { siteSettings } from './site.ts';
 import { upstreamSettings } from './upstream.ts';
 import { yurthubSettings } from './yurthub.ts';
 
@@ -12,6 +13,7 @@ export const sections = {
   Listening: serverSettings,
   Filters: filteringSettings,
   Cache: cacheSettings,
+  Sites: siteSettings,
   Fleets: doctorSettings,
   "Yurthub's flags with no effect here": yurthubSettings,
 };

@@ -1,13 +1,11 @@
 import { ignored, text, toggle } from './kinds.ts';
 
 const NO_COORDINATOR = 'the hub uses no Yurt-Coordinator';
-const NO_ELECTION = 'hubs hold no election';
+const NO_ELECTION = 'the controller elects leaders, not the hubs';
 const ONE_LOG = 'the log is JSON lines on standard error, and only --v changes it';
 
 /** Accepted so that Yurthub's command line starts the hub. */
 export const yurthubSettings = {
-  multiplexerPort: ignored('watches are shared within a node, never between nodes'),
-  nodeIp: ignored("the hub does not listen on the node's address"),
   enableIptables: ignored('the hub needs no iptables rules', toggle),
   kubeletHealthGracePeriod: ignored("the hub never renews a lease on kubelet's behalf"),
   minRequestTimeout: ignored('a watch lasts as long as its client asks'),

@@ -4,7 +4,7 @@ import { gauge, type Log, type Metric, type Observable } from '../../base/teleme
 import type { Cluster, Credential, CredentialSource } from '../../kube/credentials.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import type { KeptCertificate } from '../pki/kept-certificate.ts';
-import { nodeNameIn, validityOf } from '../pki/key-pair.ts';
+import { type KeyPair, nodeNameIn, validityOf } from '../pki/key-pair.ts';
 import type { Connect } from './bootstrap.ts';
 import { ExecPlugin } from './exec-plugin.ts';
 import { FollowedLogin } from './followed-login.ts';
@@ -102,6 +102,12 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   current(): Credential | Promise<Credential> {
     if (this.#plugin) return this.#plugin.current();
     return this.#rereading ? this.#rereading.then(() => this.#current()) : this.#current();
+  }
+
+  /** The client certificate, also where it has expired by this machine's clock. */
+  certificate(): KeyPair | undefined {
+    const { cert, key } = this.#plugin?.last ?? this.#best() ?? {};
+    return cert && key ? { cert, key } : undefined;
   }
 
   rejected(credential: Credential, serverTime: number): void {

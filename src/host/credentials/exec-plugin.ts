@@ -27,13 +27,14 @@ export interface ExecConfig {
 export class ExecPlugin implements CredentialSource {
   /** Why the last run failed. */
   problem: string | undefined;
+  /** What the last good run gave. */
+  last: Credential = {};
   readonly #config: ExecConfig;
   readonly #log: Log;
   readonly #clock: Clock;
   readonly #closing = new AbortController();
   #held: { credential: Credential; renewAt: number; expiresAt: number } | undefined;
   #running: { finished: Promise<void>; waited: Promise<void> } | undefined;
-  #last: Credential = {};
   #notBefore = 0;
   #failures = 0;
 
@@ -80,9 +81,9 @@ export class ExecPlugin implements CredentialSource {
     try {
       const { credential, expiresAt } = parseOutput(await this.#execute());
       const renewAt = expiresAt - Math.min(AHEAD_MS, (expiresAt - this.#clock.date()) / 4);
-      const same = JSON.stringify(credential) === JSON.stringify(this.#last);
-      this.#last = same ? this.#last : credential;
-      this.#held = { credential: this.#last, renewAt, expiresAt };
+      const same = JSON.stringify(credential) === JSON.stringify(this.last);
+      this.last = same ? this.last : credential;
+      this.#held = { credential: this.last, renewAt, expiresAt };
       if (this.problem) this.#log.info({ command }, 'the exec plugin works again');
       this.problem = undefined;
       this.#failures = 0;
