@@ -13,7 +13,7 @@ export async function logIn(options: LoginOptions) {
   const log = recordingLog();
   const credentials = closeLater(await openCredentials(options, log, SYSTEM_CLOCK));
   const upstream = closeLater(createUpstream({ cluster: credentials.cluster, credentials, log, clock: SYSTEM_CLOCK }));
-  credentials.start(createUpstream);
+  credentials.start((given) => createUpstream({ ...given, clock: SYSTEM_CLOCK }));
   return { credentials, link: upstream.link, log, ...asking(upstream.resuming(upstream.send)) };
 }
 

@@ -30,8 +30,14 @@ test.each([
   [{ servingCert: 'cluster' }, []],
   [{ servingCert: 'cluster', disabledResourceFilters: 'rootca,ServiceEnvUpdater' }, ['serviceenv', 'rootca']],
   [{ tlsCertFile: 'hub.pem', enabledResourceFilters: 'forwardkubesvctraffic' }, []],
-  [{ workingMode: 'cloud', servingCert: 'cluster' }, ['discardcloudservice', 'forwardkubesvctraffic', 'serviceenv']],
-  [{ workingMode: 'cloud', enabledResourceFilters: 'serviceenv,discardcloudservice' }, ['forwardkubesvctraffic']],
+  [
+    { workingMode: 'cloud', servingCert: 'cluster' },
+    ['discardcloudservice', 'forwardkubesvctraffic', 'serviceenv', 'siteendpoints'],
+  ],
+  [
+    { workingMode: 'cloud', enabledResourceFilters: 'serviceenv,discardcloudservice' },
+    ['forwardkubesvctraffic', 'siteendpoints'],
+  ],
   [{ disabledResourceFilters: 'masterservice' }, ['masterservice', 'inclusterconfig']],
   [{ enableResourceFilter: 'false', enabledResourceFilters: 'serviceenv' }, names],
 ])('%j leaves off %j', async (flags, expected) => {
@@ -67,7 +73,7 @@ describe('rules', () => {
     const one = (name: string, place = '') => `  - {name: ${name}, resource: pods, agents: [a], hide: true, ${place}}`;
     const rules = [one('z'), one('b', 'after: rootca'), one('c', 'after: rootca'), one('a', 'before: rootca')];
     const order = (await select({}, ['filter-rules:', ...rules].join('\n'))).map(({ filter }) => filter.name);
-    expect(order.slice(-6)).toEqual(['a', 'rootca', 'b', 'c', 'localendpoints', 'z']);
+    expect(order.slice(-7)).toEqual(['a', 'rootca', 'b', 'c', 'localendpoints', 'siteendpoints', 'z']);
   });
 
   test('read the same with a BOM, CRLF and other spellings', async () => {
