@@ -23,6 +23,8 @@ import { openLocalCa } from './host/pki/local-ca.ts';
 import { ServingCertificate, type ServingReport } from './host/pki/serving.ts';
 import { claimRootDir } from './host/root-dir.ts';
 import { Journal, type JournalReport } from './journal/journal.ts';
+import type { WriteKind } from './journal/kind.ts';
+import { events } from './journal/kinds/events.ts';
 import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
 import { NodePods } from './pods/node-pods.ts';
@@ -234,21 +236,24 @@ function offlineParts(
   const { log, clock } = options;
   const pods = new NodePods(store, views.sequence);
   const principals = new Principals(store, pods, send, clock);
+  const cache = new Cache(options, {
+    store,
+    views,
+    principals,
+    pods,
+    server: resuming(send),
+    link,
+    nodeLink,
+    sourceFor,
+    log,
+    clock,
+  });
+  // The kinds of write that are accepted offline. One that a setting switches on is added here.
+  const kinds: WriteKind[] = [events];
   return {
     principals,
-    journal: new Journal({ store, principals, server: principals.stage(send), link, log, clock }),
-    cache: new Cache(options, {
-      store,
-      views,
-      principals,
-      pods,
-      server: resuming(send),
-      link,
-      nodeLink,
-      sourceFor,
-      log,
-      clock,
-    }),
+    journal: new Journal({ kinds, store, principals, cache, server: principals.stage(send), link, log, clock }),
+    cache,
     selfCheck: new SelfCheck(options, store),
   };
 }

@@ -29,6 +29,10 @@ export function withUid(owner: string, uid: string): string {
   return uid === '' ? owner : `${owner}#${uid}`;
 }
 
+export function userOf(owner: string): string {
+  return owner.split('#')[0] as string;
+}
+
 export function accountUser(namespace: string, account: string): string {
   return `system:serviceaccount:${namespace}:${account}`;
 }
@@ -53,6 +57,9 @@ export interface Claims {
   readonly expires?: number;
   /** The service account's, or "". */
   readonly uid: string;
+  readonly user?: string;
+  /** The uid of the pod that it is bound to. */
+  readonly pod?: string;
 }
 
 /** Only for a token that the server has issued or accepted: until then its claims prove nothing. */
@@ -61,7 +68,8 @@ export function claimsOf(authorization: string): Claims {
     const claims = JSON.parse(Buffer.from(authorization.split('.')[1] ?? '', 'base64url').toString());
     const uid =
       claims['kubernetes.io']?.serviceaccount?.uid ?? claims['kubernetes.io/serviceaccount/service-account.uid'];
-    return { expires: typeof claims.exp === 'number' ? claims.exp * 1000 : undefined, uid: String(uid ?? '') };
+    const expires = typeof claims.exp === 'number' ? claims.exp * 1000 : undefined;
+    return { expires, uid: String(uid ?? ''), user: claims.sub, pod: claims['kubernetes.io']?.pod?.uid };
   } catch {
     return { uid: '' };
   }

@@ -1,4 +1,5 @@
 import { Permissions } from '../auth/permissions.ts';
+import type { Principal } from '../auth/principal.ts';
 import type { Principals } from '../auth/principals.ts';
 import type { Clock } from '../base/clock.ts';
 import type { Log, Metric, Observable } from '../base/telemetry.ts';
@@ -107,6 +108,11 @@ export class Cache implements Observable<CacheReport> {
       clearInterval(timer);
       unlisten();
     };
+  }
+
+  /** Whether this principal's reads under this agent are cached. */
+  selects(principal: Principal, agent: string): boolean {
+    return this.policy.selects(principal, agent);
   }
 
   /** Lets time pass. It counts towards the age of views only if the server answered meanwhile. */

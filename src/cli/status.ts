@@ -29,14 +29,20 @@ export function statusScreen(status: HubStatus, now: number): string {
     ['Forwarding', forwardingLines(status)],
     ['Filters', filterLines(status)],
     ['Cache', status.cache ? cacheLines(status.cache) : ['none in cloud mode']],
-    ['Outbox', [status.cache && outboxLine(status.cache)]],
+    ['Outbox', status.cache ? outboxLines(status.cache) : []],
     ['Site', status.site ? siteLines(status.site) : []],
     ['Traffic', [trafficLine(status)]],
   ];
   const rows = sections.flatMap(([title, lines]) =>
     lines.filter((line) => line !== undefined).map((line, i) => [i === 0 ? title : '', line]),
   );
-  return [columns(rows), agentTable(status), unservedTable(status, now), missTable(status, now)]
+  return [
+    columns(rows),
+    agentTable(status),
+    unservedTable(status, now),
+    missTable(status, now),
+    refusedTable(status, now),
+  ]
     .filter(Boolean)
     .join('\n');
 }
@@ -143,8 +149,22 @@ function siteLines(site: NonNullable<HubStatus['site']>): (string | undefined)[]
   ];
 }
 
-function outboxLine({ outbox }: NonNullable<HubStatus['cache']>): string {
-  return `${count(outbox.events, 'Event')} waiting, ${outbox.delivered} delivered, ${outbox.dropped} dropped`;
+function outboxLines({ outbox }: NonNullable<HubStatus['cache']>): string[] {
+  const others = (outbox.kinds ?? []).filter(({ kind }) => kind !== 'events');
+  return [
+    `${count(outbox.events, 'Event')} waiting, ${outbox.delivered} delivered, ${outbox.dropped} dropped`,
+    ...others.map(({ kind, waiting, enabled }) => {
+      const line = `${kind}: ${count(waiting, 'write')} waiting`;
+      return enabled ? line : `! ${line}, and not delivered while that kind is switched off`;
+    }),
+  ];
+}
+
+function refusedTable({ cache }: HubStatus, now: number): string {
+  const rows = (cache?.outbox.refused ?? []).map(
+    ({ kind, user, method, path, status, at }): Row => [`${method} ${path}`, kind, user, status, `${ago(at, now)} ago`],
+  );
+  return table(['REFUSED ON DELIVERY', 'KIND', 'AUTHOR', 'STATUS', 'WHEN'], rows);
 }
 
 function sum(items: readonly { bytes: number }[]): string {

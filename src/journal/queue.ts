@@ -2,6 +2,7 @@ import { NODE } from '../auth/principal.ts';
 import type { Caller } from '../kube/handler.ts';
 import type { Store, Table } from '../store/store.ts';
 import type { QueuedWrite } from './kind.ts';
+import { tablesOf } from './tables.ts';
 
 /** Its fields are part of the store's format. */
 export interface QueueEntry {
@@ -17,28 +18,28 @@ const NODE_BYTES = 2 << 20;
 const ALL_PODS_BYTES = 2 << 20;
 const AUTHOR_BYTES = 256 << 10;
 
-/** The writes that wait for delivery, oldest first. */
+/** The writes of one kind that wait for delivery, oldest first. */
 export class WriteQueue {
   readonly #store: Store;
   readonly #stored: Table<QueueEntry>;
-  /** The newest `Authorization` header of each author, for as long as it has an Event here. */
+  /** The newest `Authorization` header of each author, for as long as it has a write here. */
   readonly #credentials: Table<string>;
   readonly #sizes = new Map<QueueEntry, number>();
   readonly #bytesByOwner = new Map<string, number>();
   #bytes = 0;
   #sequence = 0;
 
-  /** `onRestored` is called if the store opens late, once the Events of the last run are here. */
-  constructor(store: Store, onRestored: () => void) {
+  /** `onRestored` is called if the store opens late, once the writes of the last run are here. */
+  constructor(kind: string, store: Store, onRestored: () => void) {
     this.#store = store;
-    this.#stored = store.table('outbox');
-    this.#credentials = store.table('outbox-credentials');
+    this.#stored = store.table(tablesOf(kind).writes);
+    this.#credentials = store.table(tablesOf(kind).credentials);
     this.#takeOver([...this.#stored.values()]);
     this.#stored.onRestore((earlier) => {
       this.#takeOver([...earlier.values()]);
       onRestored();
     });
-    // This run may have removed an author's credential, not knowing that it had Events on disk.
+    // This run may have removed an author's credential, not knowing that it had writes on disk.
     this.#credentials.onRestore((earlier) => {
       for (const [owner, header] of earlier) if (!this.#credentials.has(owner)) this.#credentials.set(owner, header);
     });
@@ -54,6 +55,11 @@ export class WriteQueue {
 
   entries(): IterableIterator<QueueEntry> {
     return this.#sizes.keys();
+  }
+
+  /** The authors whose writes wait. */
+  owners(): string[] {
+    return [...this.#bytesByOwner.keys()];
   }
 
   holds(owner: string): boolean {
@@ -73,9 +79,8 @@ export class WriteQueue {
     return true;
   }
 
-  /** Whether a write of this object waits here. */
-  holdsWriteOf(owner: string, path: string): boolean {
-    return this.#writesOf(owner, path).length > 0;
+  writesOf(owner: string, path: string): QueueEntry[] {
+    return [...this.entries()].filter((entry) => entry.owner === owner && entry.letter.event === path);
   }
 
   hasRoomFor(owner: string, write: QueuedWrite, original: QueuedWrite | undefined): boolean {
@@ -129,17 +134,13 @@ export class WriteQueue {
     }
   }
 
-  #writesOf(owner: string, path: string): QueueEntry[] {
-    return [...this.entries()].filter((entry) => entry.owner === owner && entry.letter.event === path);
-  }
-
   /** The entry for a write, and those that it makes needless. Undefined where there is no room for it. */
   #plan(
     owner: string,
     write: QueuedWrite,
     original: QueuedWrite | undefined,
   ): { entry: QueueEntry; superseded: QueueEntry[] } | undefined {
-    const earlier = this.#writesOf(owner, write.event);
+    const earlier = this.writesOf(owner, write.event);
     const superseded = earlier.filter((other) => write.sets !== undefined && other.letter.sets === write.sets);
     const created = earlier.some((other) => other.letter.sets === undefined);
     const entry: QueueEntry = {

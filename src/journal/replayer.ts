@@ -1,10 +1,6 @@
 import { backOff } from '../base/back-off.ts';
-import type { Caller, Handler, Link } from '../kube/handler.ts';
-import { ownRequest } from '../kube/own-request.ts';
-import { ConnectionError, UnreachableError } from '../kube/status.ts';
-import { contentTypeOf } from '../wire/encoding.ts';
-import { bufferResponse } from '../wire/framing.ts';
-import type { QueuedWrite } from './kind.ts';
+import type { Link } from '../kube/handler.ts';
+import { NO_ANSWER } from './delivery.ts';
 import type { QueueEntry, WriteQueue } from './queue.ts';
 
 export const LOSSES = ['full', 'disk', 'refused', 'unauthorized'] as const;
@@ -13,7 +9,8 @@ export type Loss = (typeof LOSSES)[number];
 export interface ReplayerOptions {
   readonly queue: WriteQueue;
   readonly link: Link;
-  readonly send: Handler;
+  /** One attempt. Resolves to its status, and never rejects. */
+  deliver(entry: QueueEntry, signal: AbortSignal): Promise<number>;
   /** Called once for each entry, as it leaves the queue. `status` is the server's last word on it. */
   settled(entry: QueueEntry, status: number, loss: Loss | undefined): void;
 }
@@ -24,19 +21,18 @@ const SLOW_MS = 2000;
 const PAUSES = { firstMs: 1000, longestMs: 30_000 };
 /** About a quarter of an hour of the server's refusals. Time offline does not count. */
 const MAX_FAILURES = 36;
-const NO_ANSWER = 0;
 
-/** One author's Events in one namespace, which a webhook tends to fail together. */
+/** One author's writes in one namespace, which a webhook tends to fail together. */
 interface Group {
   sending?: AbortController;
-  /** The retries that have failed here since the server last accepted an Event. */
+  /** The retries that have failed here since the server last accepted a write. */
   failures: number;
-  /** While it runs, no Event that has failed here is tried again. */
+  /** While it runs, no write that has failed here is tried again. */
   pause?: NodeJS.Timeout;
 }
 
 /**
- * Empties the queue, oldest first. An Event that the server fails holds up only the later writes of that same Event,
+ * Empties the queue, oldest first. A write that the server fails holds up only the later writes of that same object,
  * and an author that has to wait holds up nobody else.
  */
 export class Replayer {
@@ -62,7 +58,7 @@ export class Replayer {
     setImmediate(() => this.wake());
   }
 
-  /** Some author's Events wait for its next token. */
+  /** Some author's writes wait for its next token. */
   get lacksCredential(): boolean {
     return [...this.#paused.values()].some(({ status }) => status === 401);
   }
@@ -126,7 +122,7 @@ export class Replayer {
     const timer = setTimeout(() => sending.abort(), SEND_TIMEOUT_MS);
     group.sending = sending;
     this.#groups.set(key, group);
-    const status = await this.#deliver(entry, sending.signal).catch(statusOf);
+    const status = await this.#options.deliver(entry, sending.signal);
     clearTimeout(timer);
     group.sending = undefined;
     if (this.#closed) return;
@@ -135,26 +131,11 @@ export class Replayer {
     this.wake();
   }
 
-  async #deliver({ owner, letter: write, original }: QueueEntry, signal: AbortSignal): Promise<number> {
-    const caller = this.#options.queue.callerOf(owner);
-    const status = await this.#post(write, caller, signal);
-    if (status !== 404 || original === undefined) return status;
-    const recreated = await this.#post(original, caller, signal);
-    return arrived(original, recreated) ? this.#post(write, caller, signal) : recreated;
-  }
-
-  async #post(write: QueuedWrite, caller: Caller, signal: AbortSignal): Promise<number> {
-    const { method, url, contentType, userAgent, body } = write;
-    const headers = { accept: contentTypeOf('protobuf'), 'content-type': contentType, 'user-agent': userAgent };
-    const request = ownRequest(method, url, { caller, headers, signal });
-    return (await bufferResponse(await this.#options.send({ ...request, body: Buffer.from(body, 'base64') }))).status;
-  }
-
   #judge(entry: QueueEntry, group: Group, status: number): void {
-    if (arrived(entry.letter, status)) {
+    if (status >= 200 && status < 300) {
       group.failures = 0;
       this.#settle(entry, status, undefined);
-    } else if (status === 408 || status >= 500) {
+    } else if (status === 408 || status === 409 || status >= 500) {
       this.#retryEntry(entry, group, status);
     } else if ([NO_ANSWER, 401, 429].includes(status)) {
       // A 401 may pass too: the author's token has expired, and its next one is yet to be seen.
@@ -209,14 +190,4 @@ export class Replayer {
 
 function groupOf({ owner, letter: { event } }: QueueEntry): string {
   return `${owner} ${event.slice(0, event.lastIndexOf('/'))}`;
-}
-
-/** A delivery that could not be made is no fault of the Event's. One that broke off or timed out may be. */
-function statusOf(error: unknown): number {
-  return error instanceof UnreachableError || (error instanceof ConnectionError && !error.sent) ? NO_ANSWER : 502;
-}
-
-/** A create that conflicts has arrived before, by an attempt whose answer was lost. */
-function arrived({ method }: QueuedWrite, status: number): boolean {
-  return (status >= 200 && status < 300) || (status === 409 && method === 'POST');
 }

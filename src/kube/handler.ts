@@ -68,6 +68,14 @@ export function header(headers: Headers, name: string): string {
   return typeof value === 'string' ? value : value.join(', ');
 }
 
+/** Marks the hub's own answer to a write that waits for delivery. */
+export const QUEUED: Headers = { 'cache-status': 'outpost; detail=queued' };
+
+/** Such an answer tells nothing about the cluster. */
+export function isQueued({ headers }: ApiResponse): boolean {
+  return headers['cache-status'] === QUEUED['cache-status'];
+}
+
 /** Watches come back at random within this time of the link. */
 export const RETURN_SPREAD_MS = 400;
 

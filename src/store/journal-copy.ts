@@ -5,7 +5,8 @@ import type { StoreOptions, TableRecord } from './protocol.ts';
 
 /** Whatever removes the cache by its name, in any version, removes this too. */
 const FILE = `${CACHE_FILE}.outbox`;
-const TABLES = ['outbox', 'outbox-credentials'];
+/** How the names of the journal's tables begin. */
+const TABLES = 'outbox';
 
 /**
  * A second file with the journal's records. The server can refill a damaged cache, but not the writes that the hub has
@@ -21,7 +22,7 @@ export class JournalCopy {
 
   /** Never throws: the cache's file has the records too, and reports a disk that fails. */
   write(records: readonly TableRecord[]): void {
-    const own = records.filter(([table]) => TABLES.includes(table));
+    const own = records.filter(([table]) => table.startsWith(TABLES));
     if (own.length === 0) return;
     this.#use((db) => db.transaction('IMMEDIATE', () => own.map((record) => db.putRecord(record))));
   }

@@ -103,6 +103,10 @@ export class Store {
     return table as Table<T>;
   }
 
+  get tableNames(): string[] {
+    return [...this.#tables.keys()];
+  }
+
   /** A `vital` view is the node's. Other views never take its room. */
   stage(view: string, vital: boolean): Staging {
     const id = ++this.#listings;

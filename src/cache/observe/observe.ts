@@ -1,4 +1,4 @@
-import { type ApiRequest, type ApiResponse, header } from '../../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, isQueued } from '../../kube/handler.ts';
 import { compareVersions, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
 import { frameList, frameWatch, objectIn } from '../../wire/framing.ts';
@@ -163,8 +163,7 @@ class Observer {
   }
 
   #document(response: ApiResponse): ApiResponse {
-    // The answer for a queued Event is the hub's own, and tells nothing about the cluster.
-    if (header(response.headers, 'cache-status').includes('queued')) return response;
+    if (isQueued(response)) return response;
     return whenWhole(response, MAX_READ_BYTES, (whole) => {
       const { version = '', objects, next = '' } = whole ? readDocument(whole) : {};
       if (!objects) return this.#about('unknown', version);

@@ -2,7 +2,7 @@ import type { Principal } from '../../auth/principal.ts';
 import type { Principals } from '../../auth/principals.ts';
 import type { Clock } from '../../base/clock.ts';
 import { listFor } from '../../client/relist.ts';
-import { type ApiRequest, type ApiResponse, type Handler, header, type Stage } from '../../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, header, isQueued, type Stage } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
 import type { Store } from '../../store/store.ts';
@@ -89,7 +89,7 @@ export function recording({ store, views, principals, policy, podList, relists, 
     async function write(request: ApiRequest, reader: Reader): Promise<ApiResponse> {
       const askedAt = views.sequence;
       const response = await next(request);
-      if (response.status >= 300) return response;
+      if (response.status >= 300 || isQueued(response)) return response;
       const { query } = request;
       // A Lease is renewed every few seconds, and is of no use once it is old.
       if (request.verb === 'delete' || query.resource === 'leases') {
@@ -98,7 +98,6 @@ export function recording({ store, views, principals, policy, podList, relists, 
       }
       return whenWhole(response, MAX_READ_BYTES, (whole) => {
         const object = objectOf(whole);
-        // The receipt for a queued Event has no version.
         if (!object?.meta.name || !object.meta.resourceVersion) return;
         const named = { ...query, name: object.meta.name };
         const near = views.index.near(reader, named);

@@ -8,7 +8,6 @@ import { type Draft, queuedWriteOf, type Write, type WriteKind } from '../kind.t
 const MAX_EVENT_BYTES = 32 << 10;
 /** These give the same result when they arrive twice. */
 const MERGE_PATCH = /^application\/(strategic-)?merge-patch\+json\s*(;|$)/i;
-const QUEUED = { 'cache-status': 'outpost; detail=queued' };
 
 const names = fields<{ metadata?: { name?: string; generateName?: string } }>([
   'metadata.name',
@@ -17,6 +16,8 @@ const names = fields<{ metadata?: { name?: string; generateName?: string } }>([
 
 /** The create or patch of an Event, which its recorder would drop for good after a 503. */
 export const events: WriteKind = {
+  name: 'events',
+  nodeMayAlways: true,
   matches({ verb, target }): boolean {
     if (target?.resource !== 'events' || verb !== (target.name === '' ? 'create' : 'patch')) return false;
     const { group, version, namespace, subresource } = target;
@@ -37,7 +38,7 @@ function draftCreate(write: Write): Draft | undefined {
     // With a name, a second delivery is refused as a duplicate.
     const name = given || `${generateName}${randomBytes(4).toString('hex')}`;
     const body = given ? write.body : names.write(object, before, { metadata: { name, generateName } }).standalone();
-    const receipt = { status: 201, headers: { ...QUEUED, 'content-type': contentTypeOf(object.encoding) }, body };
+    const receipt = { status: 201, headers: { 'content-type': contentTypeOf(object.encoding) }, body };
     return { queued: queuedWriteOf(write, body, name), receipt, named: !given };
   });
 }
@@ -52,7 +53,7 @@ function draftPatch(write: Write): Draft | undefined {
     // Recorders keep their own count, and need no more of the answer than that it is an Event.
     const apiVersion = group ? `${group}/${version}` : version;
     const body = Buffer.from(JSON.stringify({ ...patch, kind: 'Event', apiVersion, metadata: { name, namespace } }));
-    const receipt = { status: 200, headers: { ...QUEUED, 'content-type': contentTypeOf('json') }, body };
+    const receipt = { status: 200, headers: { 'content-type': contentTypeOf('json') }, body };
     return { queued: { ...queuedWriteOf(write, write.body, name), sets }, receipt };
   } catch {
     return undefined;

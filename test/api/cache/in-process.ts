@@ -1,10 +1,12 @@
 import { buffer } from 'node:stream/consumers';
 import { Principals } from '../../../src/auth/principals.ts';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
+import { Notifier } from '../../../src/base/notifier.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { Cache, type CacheSettings } from '../../../src/cache/cache.ts';
 import { Views } from '../../../src/cache/views/views.ts';
 import { Journal } from '../../../src/journal/journal.ts';
+import { events } from '../../../src/journal/kinds/events.ts';
 import { type ApiRequest, type ApiResponse, compose, type Handler } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
@@ -16,11 +18,15 @@ import { protobuf, sharedCluster, tempDir, unique } from '../../support/index.ts
 const ignore = () => {};
 
 /** The cache alone in front of the real server, for tests that need days to pass. */
-export async function cacheInProcess(given: Partial<CacheSettings & StoreLocation> = {}, nodeName = unique('node')) {
+export async function cacheInProcess(
+  given: Partial<CacheSettings & StoreLocation> = {},
+  nodeName = unique('node'),
+  kinds = [events],
+) {
   const cluster = sharedCluster();
   const node = cluster.client(await cluster.nodeCertificate(nodeName));
   const pods = cluster.client();
-  const link = { online: true, onChange: () => ignore };
+  const link = Object.assign(new Notifier<[boolean]>(), { online: true });
   const sent: ApiRequest[] = [];
   const open = new Set<ApiRequest>();
   const options = {
@@ -39,7 +45,7 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
   /** A test may come between the cache and the server. */
   const between = { intercept: (request: ApiRequest, send: Handler): Promise<ApiResponse> => send(request) };
   const server: Handler = async (request) => {
-    if (!link.online) throw new UnreachableError('the test has cut the link');
+    if (!link.online || request.rehearsal) throw new UnreachableError('the test has cut the link');
     return between.intercept(request, send);
   };
   const [log, clock] = [SILENT, SYSTEM_CLOCK];
@@ -48,7 +54,6 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
   await views.open();
   const nodePods = new NodePods(store, views.sequence);
   const principals = new Principals(store, nodePods, server, clock);
-  const journal = new Journal({ store, principals, server: principals.stage(server), link, log, clock });
   const inner = new Cache(options, {
     store,
     views,
@@ -57,6 +62,16 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
     server,
     link,
     nodeLink: link,
+    log,
+    clock,
+  });
+  const journal = new Journal({
+    kinds,
+    store,
+    principals,
+    cache: inner,
+    server: principals.stage(server),
+    link,
     log,
     clock,
   });
@@ -92,12 +107,16 @@ export async function cacheInProcess(given: Partial<CacheSettings & StoreLocatio
   };
 
   return {
-    ...{ cache, link, between, sent, open, options, nodeName, start, ask },
+    ...{ cache, handle, link, between, sent, open, options, nodeName, start, ask },
     ownPods: `/api/v1/pods?fieldSelector=spec.nodeName%3D${nodeName}`,
     /** Time passes, and kubelet talks to the server if it can. */
     async pass(seconds: number) {
       await ask('/healthz');
       await inner.tick(seconds);
+    },
+    /** Tells the hub's parts too, which setting `link.online` does not. */
+    setOnline(online: boolean) {
+      Object.assign(link, { online }).notify(online);
     },
     async offline(...args: Parameters<typeof start>) {
       link.online = false;

@@ -6,6 +6,7 @@ import {
   eventually,
   freePort,
   type Hub,
+  outpost,
   pathOf,
   protobuf,
   sharedCluster,
@@ -180,6 +181,8 @@ test("Events go under their author's identity: one that has lost the right is re
   await reconnect();
   expect(await storedNames()).toEqual(['of-the-node']);
   expect(await dropped('refused')).toBe(1);
+  const { stdout } = await outpost(['status', `--serve-port=${hub.flags['serve-port']}`]);
+  expect(stdout).toMatch(/REFUSED ON DELIVERY.*\nPOST \S+\/of-the-pod +events +system:serviceaccount:\S+:till +403/);
   hub.link.refuse();
   expect(await post(client, event('again'))).toBe(503);
 });

@@ -3,6 +3,7 @@ import { Principals } from '../../../src/auth/principals.ts';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { Journal } from '../../../src/journal/journal.ts';
+import { events } from '../../../src/journal/kinds/events.ts';
 import { compose } from '../../../src/kube/handler.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
@@ -29,7 +30,7 @@ function setUp() {
   const flush = () => (disk.full ? Promise.reject(new Error('no space left')) : Promise.resolve());
   const tables: Record<string, Table<any>> = {};
   const table = (name: string) => (tables[name] ??= new Table(() => {}));
-  const store: any = { table, flush, flushVital: flush };
+  const store: any = { table, tableNames: [], flush, flushVital: flush };
   const principals = new Principals(store, new NodePods(store, 0), (request) => handle(request), SYSTEM_CLOCK);
   const below = principals.stage(async ({ body, url, rehearsal }) => {
     if (rehearsal) throw new UnreachableError('rehearsed');
@@ -46,7 +47,17 @@ function setUp() {
     };
   });
   const link = { online: true, onChange: () => () => {} };
-  writes = new Journal({ store, principals, server: below, link, log: SILENT, clock: SYSTEM_CLOCK });
+  const cache = { route: (next) => next, record: (next) => next, selects: () => true };
+  writes = new Journal({
+    kinds: [events],
+    cache,
+    store,
+    principals,
+    server: below,
+    link,
+    log: SILENT,
+    clock: SYSTEM_CLOCK,
+  });
   const handle = compose([writes.tokens.stage, writes.stage], below);
   const post = (url: string, json: object, { method = 'POST', headers = {}, rehearsal = false } = {}) =>
     handle({ ...ownRequest(method, url, { json, headers, signal: new AbortController().signal }), rehearsal }).then(
