@@ -160,7 +160,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   const closing = new AbortController();
   const client = { handle, clock, signal: closing.signal };
   site.onChange(() => filtering.setInput('peerPods', site.peerPods));
-  site.start(cache?.sharing.serveFollower.bind(cache.sharing));
+  site.start(cache?.sharing);
   if (site.roster.needsPool)
     filtering.followPool(client, (pool) => pool !== undefined && site.roster.setPool(client, pool));
 
@@ -231,7 +231,7 @@ function offlineParts(
   { link, nodeLink, send, resuming }: Upstream,
   store: Store,
   views: Views,
-  { sourceFor }: Site,
+  sources: Site,
 ): { principals: Principals; journal: Journal; cache: Cache; selfCheck: SelfCheck } {
   const { log, clock } = options;
   const pods = new NodePods(store, views.sequence);
@@ -244,7 +244,7 @@ function offlineParts(
     server: resuming(send),
     link,
     nodeLink,
-    sourceFor,
+    sources,
     log,
     clock,
   });

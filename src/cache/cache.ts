@@ -16,7 +16,7 @@ import { recording } from './record/recorder.ts';
 import { type CacheReport, cacheMetrics } from './report.ts';
 import { Router } from './route.ts';
 import { Grants } from './shared/grants.ts';
-import type { SharingContext } from './shared/shared-view.ts';
+import type { Sources } from './shared/shared-view.ts';
 import { Sharing } from './shared/sharing.ts';
 import { RelistBackOff } from './views/feeds.ts';
 import { PodList } from './views/pod-list.ts';
@@ -42,7 +42,7 @@ export interface CacheParts {
   readonly link: Link;
   /** Online only while the node's credentials work too. */
   readonly nodeLink: Link;
-  readonly sourceFor?: SharingContext['sourceFor'];
+  readonly sources?: Sources;
   readonly log: Log;
   readonly clock: Clock;
 }
@@ -71,13 +71,13 @@ export class Cache implements Observable<CacheReport> {
     const relists = new RelistBackOff(clock);
     const podList = new PodList(views, store, settings.kubeletRootDir, log);
     const grants = new Grants(views, policy, server);
-    const offline = new Offline({ views, observations, podList, link, clock });
     const access = { principals, permissions, observations, grants };
     const sharing = new Sharing(
       settings.poolScopeResources,
-      { views, server, sourceFor: parts.sourceFor, link: nodeLink, log, clock },
+      { views, server, sources: parts.sources, link: nodeLink, log, clock },
       access,
     );
+    const offline = new Offline({ views, observations, podList, link, clock, keepFilling: sharing.keepFilling });
     const maxBytes = settings.cacheMaxSize;
 
     this.#router = new Router({ views, principals, policy, observations, permissions, sharing, offline, clock });

@@ -8,6 +8,7 @@ import { cachedVersion } from '../client/relist.ts';
 import type { ApiRequest, ApiResponse, Link } from '../kube/handler.ts';
 import { compareVersions } from '../kube/query.ts';
 import { withQuery } from '../kube/request.ts';
+import { StatusError } from '../kube/status.ts';
 import { bufferResponse, frameWatch } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import { type WatchBody, type WatchEvent, watchResponse } from '../wire/watch.ts';
@@ -21,10 +22,13 @@ const RETRIES = { firstMs: 1000, longestMs: 20_000, jitter: 0.3 };
 const BEHIND_PENALTY_MS = 600_000;
 /** A watch that has lasted this long starts the count of failures again. */
 const STEADY_MS = 30_000;
-/** How often the server is asked while the leader says that it is cut off. It probes every three seconds itself. */
-const OFFLINE_CHECK_MS = 4000;
+/** How often better sources are tried. A leader that is cut off probes the server every three seconds itself. */
+const AUDIT_MS = 4000;
 /** The server sends a bookmark each minute, so by then a leader has reached any version that the server had. */
 const BEHIND_CHECK_MS = 90_000;
+/** A shorter outage is not worth a new list, which every reader would have to take too. */
+const RELIST_AFTER_MS = 10_000;
+const CUT_OFF = 'it cannot reach the API server, which this node can';
 
 export interface FollowerParts {
   readonly leaders: Leaders;
@@ -49,6 +53,13 @@ interface Following {
 
 class Behind extends Error {}
 
+/** Why a watch is ended through no fault of its leader. */
+const OUTRANKED = new Error('a better leader serves');
+
+function isOnline({ headers }: SiteAnswer): boolean {
+  return headers[LINK_HEADER] !== 'offline';
+}
+
 /**
  * Fills one shared view from the first leader that serves it, or else from the server. All of them have the server's
  * resourceVersions. So to change the source it only ends the watch, and the reflector resumes where it was.
@@ -61,6 +72,8 @@ export class Follower implements Source {
   readonly #penalties = new WeakMap<LeaderClient, { readonly failures: number; readonly until: number }>();
   /** The leader that gave the last list, until the next watch. */
   #listing: LeaderClient | undefined;
+  /** Since when, in this outage, a leader has said that its history does not reach back to the view. */
+  #tooOldSince: number | undefined;
   /** A version that the server had, and when. The leader owes the view that much. */
   #owed: { readonly version: string; readonly at: number };
 
@@ -75,7 +88,16 @@ export class Follower implements Source {
     if (request.verb === 'list') return this.#list(request);
     this.#listing = undefined;
     const ended = new AbortController();
-    const following = await this.#askLeaders(request, AbortSignal.any([request.signal, ended.signal]));
+    const following = await this.#ask(
+      this.#parts.leaders.all,
+      request,
+      AbortSignal.any([request.signal, ended.signal]),
+    );
+    if (this.#mustRelist) {
+      this.#tooOldSince = undefined;
+      ended.abort();
+      throw new StatusError(410, 'Expired', "the leader's history does not reach back to this view");
+    }
     const events = following ? this.#fromLeader(following, request, ended) : await this.#fromServer(request, ended);
     return 'status' in events ? events : watchResponse(this.target.encoding, events);
   }
@@ -84,13 +106,15 @@ export class Follower implements Source {
     return this.target.view()?.head.resourceVersion ?? '';
   }
 
-  #held(): Held {
+  #held(position: string): Held {
     const view = this.target.view();
     const content = view && contentOf(view);
     if (!content || !view.head.type) throw new Error("this hub's own view is gone");
     return {
       encoding: this.target.encoding,
       type: view.head.type,
+      // A short watch on the server, which proves the view current, moves it on too.
+      aheadTo: compareVersions(this.#version, position) > 0 ? this.#version : '',
       get: (key): RawObject | undefined => content.get(key),
     };
   }
@@ -99,29 +123,61 @@ export class Follower implements Source {
     // A list that was whole is followed by a watch.
     if (this.#listing) this.#penalise(this.#listing, new Error('its list was cut short, or unreadable'));
     // A continue token is the server's.
-    const following = request.options.continue === '' ? await this.#askLeaders(request, request.signal) : undefined;
+    const leaders = request.options.continue === '' ? this.#parts.leaders.all : [];
+    const following = await this.#ask(leaders, request, request.signal);
     this.#listing = following?.leader;
     return following?.answer ?? this.target.server(request);
   }
 
-  async #askLeaders(request: ApiRequest, signal: AbortSignal): Promise<Following | undefined> {
-    const { leaders, link, clock } = this.#parts;
-    for (const leader of leaders.all) {
-      const penalty = this.#penalties.get(leader);
-      if (signal.aborted || clock.now() < (penalty?.until ?? 0)) continue;
+  /** The first of them that serves the request. One that is cut off does only as a last resort, for a hub that is too. */
+  async #ask(
+    leaders: readonly LeaderClient[],
+    request: ApiRequest,
+    signal: AbortSignal,
+  ): Promise<Following | undefined> {
+    const { link, clock } = this.#parts;
+    let cutOff: Following | undefined;
+    let tooOld = false;
+    for (const leader of leaders) {
+      if (signal.aborted || clock.now() < (this.#penalties.get(leader)?.until ?? 0)) continue;
       try {
         const answer = await leader.ask(request, signal);
-        if (penalty && link.online && answer.headers[LINK_HEADER] === 'offline') {
+        if (link.online && !isOnline(answer)) {
           answer.body.close();
-          throw new Error('it cannot reach the API server, which this node can');
+          throw new Error(CUT_OFF);
         }
         leader.served();
-        return { leader, answer };
+        if (isOnline(answer)) {
+          this.#tooOldSince = undefined;
+          cutOff?.answer.body.close();
+          return { leader, answer };
+        }
+        if (cutOff) answer.body.close();
+        else cutOff = { leader, answer };
       } catch (error) {
-        if (!signal.aborted) this.#penalise(leader, error as Error);
+        if (!link.online && error instanceof StatusError && error.status.code === 410) tooOld = true;
+        else if (!signal.aborted) this.#penalise(leader, error as Error);
       }
     }
-    return undefined;
+    this.#tooOldSince = tooOld ? (this.#tooOldSince ?? clock.now()) : undefined;
+    return cutOff;
+  }
+
+  /** Neither the server nor a leader can bring the changes since the view's version, but a leader has a list. */
+  get #mustRelist(): boolean {
+    const { link, clock } = this.#parts;
+    return !link.online && this.#tooOldSince !== undefined && clock.now() - this.#tooOldSince >= RELIST_AFTER_MS;
+  }
+
+  /** What one of them would answer a watch from the view's present version. */
+  async #probe(
+    leaders: readonly LeaderClient[],
+    watch: ApiRequest,
+    signal: AbortSignal,
+  ): Promise<SiteAnswer | undefined> {
+    const probe = await this.#ask(leaders, withQuery(watch, { resourceVersion: this.#version }), signal);
+    probe?.answer.body.close();
+    return probe?.answer;
   }
 
   #penalise(leader: LeaderClient, error: Error): void {
@@ -138,18 +194,22 @@ export class Follower implements Source {
   ): AsyncGenerator<WatchEvent[]> {
     const { clock, bytes } = this.#parts;
     const openedAt = clock.now();
-    const state = { online: answer.headers[LINK_HEADER] !== 'offline' };
+    const state = { online: isOnline(answer) };
+    let position = request.options.resourceVersion;
     let failure = new Error('it has ended the watch');
     this.leader = leader;
-    this.#audit(state, AbortSignal.any([request.signal, ended.signal])).catch((error) => ended.abort(error));
+    const signal = AbortSignal.any([request.signal, ended.signal]);
+    const checks = [this.#audit(state, signal), this.#awaitBetter(leader, state, request, signal)];
+    for (const check of checks) check.catch((error) => ended.abort(error));
     try {
       for await (const frames of framesIn(answer.body)) {
-        const events = decodeEvents(frames, this.#held());
+        const events = decodeEvents(frames, this.#held(position));
+        position = events.at(-1)?.object.meta.resourceVersion ?? position;
         for (const { kind, content } of frames) {
           bytes.received += 5 + content.length;
           if (kind === 'online' || kind === 'offline') state.online = kind === 'online';
         }
-        for (const { object } of events) bytes.plain += object.bytes.length;
+        for (const { type, object } of events) if (type !== 'BOOKMARK') bytes.plain += object.bytes.length;
         if (events.length > 0) yield events;
       }
     } catch (error) {
@@ -162,7 +222,7 @@ export class Follower implements Source {
     const lasted = clock.now() - openedAt;
     if (lasted >= STEADY_MS) this.#penalties.delete(leader);
     const due = lasted >= 1000 * (request.options.timeoutSeconds - 1);
-    if (!due && !request.signal.aborted) this.#penalise(leader, failure);
+    if (!due && !request.signal.aborted && failure !== OUTRANKED) this.#penalise(leader, failure);
   }
 
   /** Rejects once the server has shown that it has more to give than the leader. */
@@ -171,12 +231,11 @@ export class Follower implements Source {
     const { server, resource } = this.target;
     let reachedWithoutLeader = false;
     for (;;) {
-      await sleep(Math.min(OFFLINE_CHECK_MS, behindCheckMs), undefined, { signal, ref: false });
+      await sleep(Math.min(AUDIT_MS, behindCheckMs), undefined, { signal, ref: false });
       const due = clock.now() - this.#owed.at >= behindCheckMs;
       const asks = link.online && (due || !leader.online);
       const version = asks ? await cachedVersion(server, resource, signal).catch(() => '') : '';
-      if (version && !leader.online && reachedWithoutLeader)
-        throw new Error('it cannot reach the API server, which this node can');
+      if (version && !leader.online && reachedWithoutLeader) throw new Error(CUT_OFF);
       reachedWithoutLeader = version !== '' && !leader.online;
       // The time of an outage does not count against the leader.
       if (!link.online || !leader.online) this.#owed = { version: '', at: clock.now() };
@@ -186,6 +245,22 @@ export class Follower implements Source {
         if (version && compareVersions(this.#version, owed) < 0)
           throw new Behind('it has fallen behind the API server');
       }
+    }
+  }
+
+  /** Rejects once a leader is online that comes before this one, or any other while this one is cut off. */
+  async #awaitBetter(
+    leader: LeaderClient,
+    state: { readonly online: boolean },
+    request: ApiRequest,
+    signal: AbortSignal,
+  ): Promise<void> {
+    for (;;) {
+      await sleep(AUDIT_MS, undefined, { signal, ref: false });
+      const { all } = this.#parts.leaders;
+      const better = state.online ? all.slice(0, all.indexOf(leader)) : all.filter((other) => other !== leader);
+      const answer = better.length > 0 && (await this.#probe(better, request, signal));
+      if ((answer && isOnline(answer)) || (!state.online && this.#mustRelist)) throw OUTRANKED;
     }
   }
 
@@ -221,9 +296,7 @@ export class Follower implements Source {
     while (!signal.aborted) {
       if (leaders.all.length > 0) await sleep(RETRIES.firstMs, undefined, { signal, ref: false }).catch(() => {});
       else await until(() => leaders.all.length > 0, leaders, Number.POSITIVE_INFINITY, signal);
-      const probe = await this.#askLeaders(withQuery(request, { resourceVersion: this.#version }), signal);
-      probe?.answer.body.close();
-      if (probe) return;
+      if ((await this.#probe(leaders.all, request, signal)) || this.#mustRelist) return;
     }
   }
 }

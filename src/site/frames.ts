@@ -1,10 +1,11 @@
 /**
  * What hubs stream to each other. A frame is a 4-byte length, a kind, and its content. An event's content is a byte of
- * flags, the object's key, a zero byte, and the object or its difference from the version before.
+ * flags, its resourceVersion, a space, the object's key, a zero byte, and the object or its difference from the version
+ * before.
  */
 import { deflateRawSync, inflateRawSync } from 'node:zlib';
 import { applyDelta, createDelta, getDeltaTargetSize } from 'fossil-delta';
-import { storageKey } from '../kube/query.ts';
+import { compareVersions, storageKey } from '../kube/query.ts';
 import type { Encoding, TypeMeta } from '../wire/encoding.ts';
 import { RawObject } from '../wire/raw-object.ts';
 import { bookmark, WatchEvent } from '../wire/watch.ts';
@@ -63,7 +64,8 @@ export function encodeEvent(event: WatchEvent): Buffer {
   const plain = previous ? createDelta<Uint8Array>(plainArray(previous.listItem()), plainArray(item)) : item;
   const deflates = plain.length >= DEFLATE_FROM_BYTES;
   const flags = Buffer.of((previous ? DIFFERENCE : 0) | (deflates ? DEFLATED : 0));
-  bytes = frame(type, flags, Buffer.from(`${storageKey(object.meta)}\0`), deflates ? deflateRawSync(plain) : plain);
+  const name = Buffer.from(`${object.meta.resourceVersion} ${storageKey(object.meta)}\0`);
+  bytes = frame(type, flags, name, deflates ? deflateRawSync(plain) : plain);
   encoded.set(event, bytes);
   return bytes;
 }
@@ -72,12 +74,14 @@ export function encodeEvent(event: WatchEvent): Buffer {
 export interface Held {
   readonly encoding: Encoding;
   readonly type: TypeMeta;
+  /** The changes up to this resourceVersion have come by another way, so their differences no longer fit. Or "". */
+  readonly aheadTo: string;
   get(key: string): RawObject | undefined;
 }
 
 /** The events among these frames. Throws where a difference does not fit what the follower holds. */
 export function decodeEvents(frames: readonly Frame[], held: Held): WatchEvent[] {
-  const { encoding, type } = held;
+  const { encoding, type, aheadTo } = held;
   /** The view takes the events only after the whole batch. */
   const newer = new Map<string, Buffer>();
   return frames.flatMap(({ kind, content }) => {
@@ -85,12 +89,16 @@ export function decodeEvents(frames: readonly Frame[], held: Held): WatchEvent[]
     if (kind !== 'ADDED' && kind !== 'MODIFIED' && kind !== 'DELETED') return [];
     const flags = content[0] ?? 0;
     const keyEnd = content.indexOf(0, 1);
-    const key = content.toString('utf8', 1, keyEnd);
+    const versionEnd = content.indexOf(' ', 1);
+    const version = checkedVersion(content.toString('utf8', 1, versionEnd));
+    if (compareVersions(version, aheadTo) <= 0) return bookmark(encoding, type, version);
+    const key = content.toString('utf8', versionEnd + 1, keyEnd);
     let bytes = content.subarray(keyEnd + 1);
     if (flags & DEFLATED) bytes = inflateRawSync(bytes, { maxOutputLength: MAX_FRAME_BYTES });
     if (flags & DIFFERENCE) bytes = patched(newer.get(key) ?? held.get(key)?.listItem(), bytes);
     const object = new RawObject(encoding, bytes, type);
-    checkedVersion(object.meta.resourceVersion);
+    if (object.meta.resourceVersion !== version || storageKey(object.meta) !== key)
+      throw new Error('it sent another object than it named');
     newer.set(key, bytes);
     return new WatchEvent(kind, object);
   });

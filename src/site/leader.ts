@@ -5,26 +5,31 @@ import { LRUCache } from 'lru-cache';
 import { groupsOf } from '../auth/principal.ts';
 import type { Clock } from '../base/clock.ts';
 import { Notifier, until } from '../base/notifier.ts';
-import type { ApiRequest, ApiResponse, Handler, Link } from '../kube/handler.ts';
+import type { Sharing } from '../cache/shared/sharing.ts';
+import type { ApiResponse, Handler, Link } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { reviewAccess } from '../kube/permission.ts';
 import { pathOf, qualifiedName, type Resource, withQuery } from '../kube/request.ts';
+import { isForbidden } from '../kube/status.ts';
 import { WatchBody } from '../wire/watch.ts';
 import { encodeEvent, frame } from './frames.ts';
 import { decline, type SiteRequest } from './port.ts';
 
 /** Says whether the leader can reach the server as it answers. */
 export const LINK_HEADER = 'outpost-link';
-/** A watch lasts five to ten minutes, so a follower that has lost its permission is served for as long as by the server. */
+/** How long a verdict is used without asking the server again. */
 const VERDICT_MS = 10_000;
+/** A follower that has lost its permission is served until its watch ends, as it would be by the server. */
+const LONGEST_WATCH_SECONDS = 600;
+/** A follower asks with each watch. One that has not for this long gets nothing in an outage. */
+const FORGET_VERDICT_MS = 15 * 60_000;
 const MAX_VERDICTS = 4096;
 /** Each takes a compressor's memory. */
 const LISTS_AT_ONCE = 4;
 const LIST_TIMEOUT_MS = 120_000;
 
 export interface LeaderParts {
-  /** Answers from a shared view, or not at all. */
-  readonly shared: (request: ApiRequest) => Promise<ApiResponse | undefined>;
+  readonly shared: Pick<Sharing, 'shares' | 'serveFollower'>;
   readonly server: Handler;
   readonly link: Link;
   readonly clock: Clock;
@@ -57,12 +62,16 @@ export class Leader {
     const { verb, query, options } = ownRequest('GET', path, { signal });
     const { group, version, resource } = query;
     const known = (verb === 'list' || verb === 'watch') && resource !== '' && !staysOnNode(query);
+    const { shared, link } = this.#parts;
+    // The server is asked only about what is shared, so made-up names cost neither the uplink nor other verdicts.
+    if (known && !shared.shares(query)) return void decline(asked, 503, 'the leader does not share it');
     const allowed = known && (await this.#mayRead(node, { group, version, resource }).catch(() => undefined));
     if (allowed === false) {
       const why = `${node} may not list and watch ${qualifiedName(query).slice(0, 100)} here`;
       decline(asked, 403, why);
       return why;
     }
+    if (!allowed) return void decline(asked, 503, 'the leader cannot ask the API server whether this node may read it');
     // Only whole resources are served, so nothing else of the path counts.
     const whole = ownRequest('GET', pathOf({ group, version, resource }), { signal, headers: { accept } });
     const { resourceVersion, timeoutSeconds } = options;
@@ -70,11 +79,13 @@ export class Leader {
       watch: 'true',
       allowWatchBookmarks: 'true',
       resourceVersion,
-      timeoutSeconds: String(timeoutSeconds),
+      timeoutSeconds: String(Math.min(timeoutSeconds || LONGEST_WATCH_SECONDS, LONGEST_WATCH_SECONDS)),
     };
-    const response =
-      allowed && (await this.#parts.shared(withQuery(whole, verb === 'watch' ? watch : { resourceVersion: '0' })));
-    if (!response) decline(asked, 503, 'the leader does not share it, or cannot serve that version now');
+    const response = await shared.serveFollower(withQuery(whole, verb === 'watch' ? watch : { resourceVersion: '0' }));
+    // A 410 offers a list, which a leader gives only while it can show that to be current.
+    if (response === 'too old')
+      decline(asked, link.online ? 410 : 503, "the leader's history does not reach that far back");
+    else if (!response) decline(asked, 503, "the leader's own view is not in step with the API server");
     else if (response.body instanceof WatchBody) await this.#watch(asked, response.body);
     else await this.#list(asked, response);
     return undefined;
@@ -85,7 +96,8 @@ export class Leader {
     const { server, clock } = this.#parts;
     const key = `${node} ${qualifiedName(resource)}`;
     const last = this.#verdicts.get(key);
-    if (last && clock.now() - last.at < VERDICT_MS) return last.allowed;
+    const age = clock.now() - (last?.at ?? Number.NEGATIVE_INFINITY);
+    if (last && age < VERDICT_MS) return last.allowed;
     const user = `system:node:${node}`;
     const groups = ['system:nodes', ...groupsOf(user)];
     const reviews = ['list', 'watch'].map((verb) =>
@@ -93,7 +105,7 @@ export class Leader {
     );
     const allowed = Promise.all(reviews).then(
       (verdicts) => verdicts.every(Boolean),
-      (error) => last?.allowed ?? Promise.reject(error),
+      (error) => (last && age < FORGET_VERDICT_MS && !isForbidden(error) ? last.allowed : Promise.reject(error)),
     );
     this.#verdicts.set(key, { allowed, at: clock.now() });
     allowed.catch(() => this.#verdicts.delete(key));
@@ -126,7 +138,7 @@ export class Leader {
     this.followers.set(node, (this.followers.get(node) ?? 0) + 1);
     try {
       for await (const batch of events) {
-        // Only the server may tell a follower to list again.
+        // The server may still have the history that this view has lost, so the follower is not told to list again.
         const error = batch.findIndex(({ type }) => type === 'ERROR');
         const frames = (error < 0 ? batch : batch.slice(0, error)).map(encodeEvent);
         const bytes = frames.length === 1 ? (frames[0] as Buffer) : Buffer.concat(frames);

@@ -1,6 +1,7 @@
 import { Notifier } from '../base/notifier.ts';
 import type { Log } from '../base/telemetry.ts';
 import { type ApiRequest, header } from '../kube/handler.ts';
+import { StatusError } from '../kube/status.ts';
 import { type Member, spellMember } from './members.ts';
 import { dial, type SiteAnswer, type SiteSession } from './session.ts';
 import type { NodeTrust } from './trust.ts';
@@ -24,7 +25,7 @@ export class LeaderClient {
     this.#log = log;
   }
 
-  /** Throws unless the leader serves the request. */
+  /** Throws unless the leader serves the request: a `StatusError` where it declines. */
   async ask({ url, verb, headers }: ApiRequest, signal: AbortSignal): Promise<SiteAnswer> {
     const late = new AbortController();
     const timer = setTimeout(() => late.abort(), ANSWER_MS[verb === 'list' ? 'list' : 'watch']);
@@ -33,7 +34,8 @@ export class LeaderClient {
       const answer = await session.get(url, { accept: headers.accept }, AbortSignal.any([signal, late.signal]));
       if (answer.status === 200) return answer;
       answer.body.close();
-      throw new Error(`${answer.status}: ${decodeURI(header(answer.headers, 'outpost-reason')).slice(0, 200)}`);
+      const why = decodeURI(header(answer.headers, 'outpost-reason')).slice(0, 200);
+      throw new StatusError(answer.status, '', `${answer.status}: ${why}`);
     } finally {
       clearTimeout(timer);
     }

@@ -9,6 +9,8 @@ import type { NodeTrust } from './trust.ts';
 /** In seconds of silence: when to ping, and when to give up. Pings to a hub beyond the LAN cost the uplink. */
 const NEAR = { ping: 2, dead: 5 };
 const FAR = { ping: 20, dead: 30 };
+/** The other hub's port closes a connection that sends it nothing, however much it is sent. */
+const PING_AT_LEAST_EVERY = 20;
 const NEAR_RTT_MS = 10;
 const PINGS_TO_JUDGE = 5;
 const STREAM_WINDOW = 512 << 10;
@@ -55,6 +57,7 @@ export class SiteSession extends Notifier {
   /** Counted in ticks, so that a hub which is short of CPU blames nobody else. */
   #quiet = 0;
   #pings = 0;
+  #sincePing = 0;
   #rttMs = Number.POSITIVE_INFINITY;
 
   constructor(socket: TLSSocket, name: string) {
@@ -94,7 +97,8 @@ export class SiteSession extends Notifier {
     if (heard) this.notify();
     const { ping, dead } = this.#pings < PINGS_TO_JUDGE || this.#rttMs < NEAR_RTT_MS ? NEAR : FAR;
     if (this.#quiet >= dead || !this.isOpen) this.close();
-    else if (this.#quiet === ping) {
+    else if (++this.#sincePing >= PING_AT_LEAST_EVERY || this.#quiet === ping) {
+      this.#sincePing = 0;
       this.#session.ping((error, ms) => {
         if (error) return;
         this.#pings++;

@@ -89,6 +89,10 @@ export class Site extends Notifier {
     this.#arrange();
   }
 
+  get hasLeaders(): boolean {
+    return this.#leaders.all.length > 0;
+  }
+
   /** Where a shared view is filled from. */
   readonly sourceFor = (target: SourceTarget): Source => {
     const { nodeLink: link } = this.#parts.upstream;

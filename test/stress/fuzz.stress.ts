@@ -2,7 +2,12 @@
 import { run } from '../support/index.ts';
 import { report } from './scenario.ts';
 
-const suites = { 'test/unit/wire': 30, 'test/unit/cache': 10, 'test/api/cache/(differential|sharing)': 5 };
+const suites = {
+  'test/unit/wire': 30,
+  'test/unit/site/frames': 30,
+  'test/unit/cache': 10,
+  'test/api/cache/(differential|sharing)': 5,
+};
 const jest = [
   process.execPath,
   '--max-old-space-size=512',

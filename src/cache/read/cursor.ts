@@ -102,6 +102,16 @@ export class Cursor {
     return events;
   }
 
+  /** The objects that it reads, until it is closed. */
+  get content(): WatchCache | undefined {
+    return this.#content;
+  }
+
+  /** Whether `take` has something to look at. */
+  get isBehind(): boolean {
+    return this.#content?.nextChange !== this.#next;
+  }
+
   /** Lets go of the view's objects, which a watch that only waits would keep in memory. */
   close(): void {
     this.#content = undefined;

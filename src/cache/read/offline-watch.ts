@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Clock } from '../../base/clock.ts';
-import { until } from '../../base/notifier.ts';
+import { Notifier, until } from '../../base/notifier.ts';
 import { type ApiRequest, type Handler, type Link, RETURN_SPREAD_MS } from '../../kube/handler.ts';
 import { withQuery } from '../../kube/request.ts';
 import type { MediaRange } from '../../wire/encoding.ts';
@@ -13,17 +13,21 @@ interface Uplink {
   readonly link: Link;
   readonly clock: Clock;
   readonly resume: Handler | undefined;
+  /** Has a leader fill the view, where one can, until the returned function is called. */
+  fill(): (() => void) | undefined;
 }
 
-/** What the view has, then silence, then the server's events from where the view ended. */
+/** What the view has, then silence or a leader's events, then the server's events from where the view ended. */
 export async function* offlineWatch(
   cursor: Cursor,
   request: ApiRequest,
   range: MediaRange,
-  { link, clock, resume }: Uplink,
+  uplink: Uplink,
 ): AsyncGenerator<WatchEvent[]> {
+  const { link, clock, resume } = uplink;
   const deadline = clock.now() + timeoutOf(request);
   yield* cursor.initialEvents();
+  if (!(yield* fromLeader(cursor, deadline, request.signal, uplink))) return;
   const missed = cursor.take();
   if (!missed) return;
   // Until they are sent, the events keep the whole view's bytes in memory.
@@ -49,4 +53,29 @@ export async function* offlineWatch(
   // On anything else the watch just ends, and the client's next one gets the server's own answer.
   await bufferResponse(response);
   if (response.status === 410) yield [expiredEvent(range.encoding ?? 'json', 'too old resource version')];
+}
+
+/** The changes that a leader brings while the link is down. Returns false where the watch has to end. */
+async function* fromLeader(
+  cursor: Cursor,
+  deadline: number,
+  signal: AbortSignal,
+  { link, clock, fill }: Uplink,
+): AsyncGenerator<WatchEvent[], boolean> {
+  const { content } = cursor;
+  const stopFilling = content && fill();
+  if (!stopFilling) return true;
+  const news = new Notifier();
+  const stops = [stopFilling, cursor.lend('changes'), ...[link, content].map((it) => it.onChange(() => news.notify()))];
+  try {
+    while (!link.online) {
+      const events = cursor.take();
+      if (events?.length) yield events;
+      if (!events || content.closed || signal.aborted || clock.now() >= deadline) return false;
+      await until(() => link.online || content.closed || cursor.isBehind, news, deadline - clock.now(), signal);
+    }
+    return true;
+  } finally {
+    for (const stop of stops) stop?.();
+  }
 }

@@ -60,6 +60,8 @@ export interface OfflineParts {
   readonly podList: PodList;
   readonly link: Link;
   readonly clock: Clock;
+  /** Has a leader fill the view, where one can, until the returned function is called. */
+  readonly keepFilling?: (view: View) => (() => void) | undefined;
 }
 
 /** Answers reads from views, where the answer is certain. */
@@ -203,8 +205,9 @@ export class Offline {
     if (state.version === '') return 'unknown';
     const cursor = Cursor.open(state, selection, versionMatch, request);
     const { encoding } = selection;
-    const { link, clock } = this.#parts;
-    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, { link, clock, resume }));
+    const { link, clock, keepFilling } = this.#parts;
+    const fill = (): (() => void) | undefined => (request.rehearsal ? undefined : keepFilling?.(holder));
+    if (cursor) return watchResponse(encoding, offlineWatch(cursor, request, range, { link, clock, resume, fill }));
     return watchResponse(encoding, [expired(encoding, request.options.resourceVersion, content.historyFrom)]);
   }
 }

@@ -36,8 +36,14 @@ export interface SharingContext {
   readonly log: Log;
   readonly clock: Clock;
   readonly server: Handler;
-  /** Gives a view another source for its list and watch. Proofs that it is current still come from the server. */
-  readonly sourceFor?: ((target: SourceTarget) => Source) | undefined;
+  readonly sources?: Sources | undefined;
+}
+
+/** Other sources than the server. Proofs that a view is current still come from the server. */
+export interface Sources {
+  /** Whether a view may move on while the link is down. */
+  readonly hasLeaders: boolean;
+  sourceFor(target: SourceTarget): Source;
 }
 
 /** Where a shared view is filled from. */
@@ -168,7 +174,13 @@ export class SharedView extends Notifier {
     const what = { url: pathOf(this.resource), accept: contentTypeOf(this.encoding), resumeFrom, signal, clock };
     const { id, resource, encoding } = this;
     const server: Handler = (request) => this.#ask(request);
-    const source = this.#context.sourceFor?.({ resource, encoding, server, signal, view: () => views.index.get(id) });
+    const source = this.#context.sources?.sourceFor({
+      resource,
+      encoding,
+      server,
+      signal,
+      view: () => views.index.get(id),
+    });
     const handle: Handler = source ? (request): Promise<ApiResponse> => source.handle(request) : server;
     await reflect((request) => (request.verb === 'watch' ? this.#watch(request, handle) : handle(request)), what, {
       listing: (): void => {

@@ -14,8 +14,8 @@ import type { Observations } from '../observe/observations.ts';
 import { Cursor } from '../read/cursor.ts';
 import { listFrom, reaches, select, selected } from '../read/list.ts';
 import { type VersionMatch, versionMatchOf } from '../read/version-match.ts';
-import { contentOf, type RoutedResponse } from '../views/view.ts';
-import { acceptedBy, type Form, formOf, isKeptRead } from '../views/view-key.ts';
+import { contentOf, type RoutedResponse, type View } from '../views/view.ts';
+import { acceptedBy, type Form, formOf, isKeptRead, SHARED_AGENT } from '../views/view-key.ts';
 import type { Grants } from './grants.ts';
 import { SharedView, type SharingContext } from './shared-view.ts';
 import { sharedWatch } from './shared-watch.ts';
@@ -79,16 +79,37 @@ export class Sharing {
     });
   }
 
+  shares(resource: Resource): boolean {
+    return this.#resources.has(nameOf(resource));
+  }
+
   /** For another hub, whose permission the caller has checked. It never goes to the server instead. */
-  async serveFollower(request: ApiRequest): Promise<ApiResponse | undefined> {
+  async serveFollower(request: ApiRequest): Promise<ApiResponse | 'too old' | undefined> {
     const versionMatch = versionMatchOf(request);
     const encoding = acceptedBy(request)[0]?.encoding;
     const resumes = request.verb === 'list' || versionMatch?.at === 'after';
-    if (!versionMatch || !encoding || !resumes || !this.#resources.has(nameOf(request.query))) return undefined;
+    if (!versionMatch || !encoding || !resumes || !this.shares(request.query)) return undefined;
     const reading = { request, versionMatch, form: 'objects', encoding, own: false } as const;
     const routed = await this.#read(reading, undefined).catch(() => 'error');
-    return typeof routed === 'string' ? undefined : routed.response;
+    if (typeof routed !== 'string') return routed.response;
+    const view = this.#shared.get(keyOf(request.query, encoding))?.live;
+    const tooOld =
+      view && versionMatch.at === 'after' && contentOf(view)?.firstAfter(versionMatch.version) === undefined;
+    return tooOld ? 'too old' : undefined;
   }
+
+  /**
+   * For an offline watch of this view. If it is a shared one that a leader could fill, it is kept going until the
+   * returned function is called.
+   */
+  readonly keepFilling = ({ head: { subject } }: View): (() => void) | undefined => {
+    const { agent, scope, encoding } = subject;
+    if (agent !== SHARED_AGENT || !encoding || !this.shares(scope) || !this.#context.sources?.hasLeaders)
+      return undefined;
+    const shared = this.#open(scope, encoding);
+    shared.readers++;
+    return (): void => void shared.readers--;
+  };
 
   /** Stops what nobody has read for a while. */
   tick(seconds: number): void {
@@ -112,7 +133,7 @@ export class Sharing {
 
   #reading(request: ApiRequest): Reading | Bypass {
     const { verb, target, caller } = request;
-    if ((verb !== 'list' && verb !== 'watch') || !target || !this.#resources.has(nameOf(target))) return 'not shared';
+    if ((verb !== 'list' && verb !== 'watch') || !target || !this.shares(target)) return 'not shared';
     if (caller.kind === 'anonymous' || request.impersonating) return 'not authorised';
     if (!this.#context.link.online) return 'view not in step';
     const [range] = acceptedBy(request);
@@ -136,7 +157,7 @@ export class Sharing {
   async #serve(reading: Reading): Promise<RoutedResponse | Bypass> {
     const { request, form } = reading;
     const { principals, permissions, grants } = this.#access;
-    if (this.#shared.get(keyOf(reading))?.refused) return 'not shared';
+    if (this.#shared.get(keyOf(request.query, reading.encoding))?.refused) return 'not shared';
     const [allowed, principal] = await Promise.all([
       permissions.allow(request, request.query),
       principals.identify(request),
@@ -147,13 +168,18 @@ export class Sharing {
     return routed;
   }
 
+  #open(resource: Resource, encoding: Encoding): SharedView {
+    const key = keyOf(resource, encoding);
+    const shared = this.#shared.get(key) ?? new SharedView(this.#context, resource, encoding);
+    this.#shared.set(key, shared);
+    return shared;
+  }
+
   async #read(reading: Reading, principal: Principal | undefined): Promise<RoutedResponse | Bypass> {
     const { request, versionMatch, form, encoding, own } = reading;
     const { query } = request;
     const { observations } = this.#access;
-    const key = keyOf(reading);
-    const shared = this.#shared.get(key) ?? new SharedView(this.#context, query, encoding);
-    this.#shared.set(key, shared);
+    const shared = this.#open(query, encoding);
 
     const present = !own && (versionMatch.at === 'any' || versionMatch.at === 'notBefore');
     shared.readers++;
@@ -187,8 +213,8 @@ export class Sharing {
   }
 }
 
-function keyOf({ request, encoding }: Reading): string {
-  return `${nameOf(request.query)} ${encoding}`;
+function keyOf(resource: Resource, encoding: Encoding): string {
+  return `${nameOf(resource)} ${encoding}`;
 }
 
 function nameOf({ group, version, resource }: Resource): string {
