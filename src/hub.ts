@@ -27,6 +27,7 @@ import type { WriteKind } from './journal/kind.ts';
 import { events } from './journal/kinds/events.ts';
 import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
+import { type LeasesReport, openLeases } from './leases/leases.ts';
 import { NodePods } from './pods/node-pods.ts';
 import { OutageTracker } from './pods/outage.ts';
 import { ReportedStatus } from './pods/reported-status.ts';
@@ -37,6 +38,7 @@ import type { SiteReport } from './site/report.ts';
 import { Site } from './site/site.ts';
 import { storeOptions } from './store/protocol.ts';
 import { Store } from './store/store.ts';
+import { noticeSeconds } from './upstream/link-options.ts';
 import { createUpstream, type Upstream, type UpstreamReport } from './upstream/upstream.ts';
 
 /** The settings, and what follows from them taken together. */
@@ -73,6 +75,8 @@ export interface HubStatus {
   readonly cache?: CacheReport & JournalReport;
   /** Absent where the hub has no peers, leaders or followers. */
   readonly site?: SiteReport;
+  /** Absent without `--offline-leases`. */
+  readonly leases?: LeasesReport;
   readonly traffic: ListenersReport;
 }
 
@@ -137,6 +141,9 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   const outage = needs('outage') ? new OutageTracker(nodeName, store, link, clock) : undefined;
   const site = new Site(options, { tables: store, upstream, reported, outage });
   const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views, site) : {};
+  const leaseParts = { store, link, noticeSeconds: noticeSeconds(options), log, clock };
+  const leases =
+    principals && openLeases(options.offlineLeases, { ...leaseParts, principals, server: principals.stage(send) });
   const hub = hubFacts(options, local.ca);
   const onCacheAgents = (agents: readonly string[]): void => cache?.policy.setExtraAgents(agents);
   const known = { selection, hub, nodepoolName, namespace };
@@ -148,6 +155,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     selfCheck?.recorder.stage, // notes what each client asks, for doctor to rehearse
     filtering.stage, // rewrites the objects in the answer
     reported?.stage, // notes the pod status that kubelet reports
+    leases?.stage, // decides offline who holds the Leases in --offline-leases
     cache?.route, // chooses between a shared view, the server and an offline answer
     cache?.record, // keeps the server's answer as a view
     journal?.tokens.stage, // gives kubelet its pods' last tokens offline
@@ -197,6 +205,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     filtering: filtering.report(),
     cache: cache && journal && { ...journal.report(), ...cache.report() },
     site: site.report(),
+    leases: leases?.report(),
     traffic: listeners.report(),
   });
   // First, so that kube-proxy is never told of the real endpoints in between.
@@ -210,14 +219,14 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     status,
     metrics: () => [
       gauge('outpost_info', "The hub's version and its node.", [{ labels, value: 1 }]),
-      ...[credentials, upstream, serving, filtering, cache, journal, site, listeners].flatMap(
+      ...[credentials, upstream, serving, filtering, cache, journal, leases, site, listeners].flatMap(
         (it) => it?.metrics() ?? [],
       ),
     ],
     async close(): Promise<void> {
       await listeners.close();
       closing.abort();
-      for (const part of [serving, forwarding, filtering, reported, outage, selfCheck, cache, journal, site])
+      for (const part of [serving, forwarding, filtering, reported, outage, selfCheck, cache, journal, leases, site])
         part?.close();
       await store.close();
       for (const part of [upstream, credentials]) part.close();

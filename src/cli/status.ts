@@ -30,6 +30,7 @@ export function statusScreen(status: HubStatus, now: number): string {
     ['Filters', filterLines(status)],
     ['Cache', status.cache ? cacheLines(status.cache) : ['none in cloud mode']],
     ['Outbox', status.cache ? outboxLines(status.cache) : []],
+    ['Leases', status.leases ? leaseLines(status.leases) : []],
     ['Site', status.site ? siteLines(status.site) : []],
     ['Traffic', [trafficLine(status)]],
   ];
@@ -124,6 +125,21 @@ function cacheLines(cache: NonNullable<HubStatus['cache']>): (string | undefined
     alarm(damaged > 0 && `damage found ${count(damaged, 'time')}; run outpost cache verify`),
     alarm(problem && `nothing is being saved: ${problem}`),
   ];
+}
+
+function leaseLines({ items, problem }: NonNullable<HubStatus['leases']>): (string | undefined)[] {
+  const states = {
+    here: 'is held on this node',
+    elsewhere: 'is held elsewhere, so nobody here may take it offline',
+    free: 'is free',
+    unknown: 'has not been read through the hub yet',
+  };
+  const lines = items.flatMap(({ name, held, pending, candidates, returns: { lost, refused } }) => [
+    `${name} ${states[held]}; ${count(candidates, 'candidate')}${pending ? '; waits to be written back' : ''}`,
+    alarm(lost > 0 && `${name} went to a holder elsewhere in ${count(lost, 'outage')}: two may have led`),
+    alarm(refused > 0 && `the server refused the last holder of ${name} after ${count(refused, 'outage')}`),
+  ]);
+  return [...lines, alarm(problem)];
 }
 
 function siteLines(site: NonNullable<HubStatus['site']>): (string | undefined)[] {

@@ -4,6 +4,7 @@ import { type HostPort, hostPort } from '../base/net.ts';
 import { CACHE_ANNOTATION } from '../cache/policy.ts';
 import { SETTINGS_FILE } from '../install/layout.ts';
 import type { Pod } from '../kube/objects.ts';
+import { besidesElections, electionProblems } from './elections.ts';
 import { shipped, someOf } from './finding.ts';
 import type { Detour, Sights } from './look.ts';
 import type { Program } from './programs.ts';
@@ -39,6 +40,8 @@ export interface Circumstances {
   /** Absent while the hub is stopped: then nobody's silence means anything. */
   readonly cachedAgents?: readonly string[];
   readonly unserved?: readonly TurnedAway[];
+  /** The running hub's `--offline-leases`. */
+  readonly offlineLeases?: readonly string[];
   /** The UIDs of the pods that would be given another API address if they started now. */
   readonly outdated?: ReadonlySet<string | undefined>;
 }
@@ -55,7 +58,8 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
   /** A daemon with a token from a file shows twice: as its processes, and as that token's holder. */
   const hasAsked = (role: Role | undefined): boolean => known.some((it) => it.user && it.role === role);
   const problem = ({ name, role }: Actor, cause: Cause): ClientProblem => ({ client: name, role, ...cause });
-  const { unserved = [] } = around;
+  const { unserved = [], offlineLeases = [] } = around;
+  const leases = known.flatMap(({ role, outcomes }) => (role ? [] : outcomes.flatMap(({ lease }) => lease ?? [])));
 
   const ofKnown = known.flatMap((program) => {
     const { mustAsk, processes, outcomes, startedAt, role } = program;
@@ -66,7 +70,8 @@ export function judgeClients(known: readonly Program[], sights: Sights, around: 
       open > 0 || (at >= startedAt && !outcomes.some((outcome) => mustAsk || outcome.at > at));
     const relayed = unserved.find((client) => isOf(client, program) && lasts(client));
     const silent = around.cachedAgents && mustAsk && processes[0] && !outcomes[0] && !hasAsked(role);
-    let causes = ofRefusals(program, around);
+    const elections = role ? [] : electionProblems(outcomes, offlineLeases, leases);
+    let causes = [...ofRefusals(program, around), ...elections.map((it): Cause => ({ reason: 'refused', ...it }))];
     if (detour) causes = [ofDetour(program, detour, around)];
     else if (flow) causes = [ofDetour(program, { kind: 'direct', to: flow.to }, around)];
     else if (relayed) causes = [bypassing(program, around, relayed.why)];
@@ -124,7 +129,7 @@ function bypassing({ role, pod }: Actor, { hub, outdated }: Circumstances, why: 
 }
 
 function ofRefusals(program: Program, around: Circumstances): Cause[] {
-  const refused = program.outcomes.filter((it) => it.refused);
+  const refused = (program.role ? program.outcomes : besidesElections(program.outcomes)).filter((it) => it.refused);
   const [reads, writes] = [refused.filter(({ write }) => !write), refused.filter(({ write }) => write)];
   const cause = (outcomes: RehearsedRequest[], fix: string): Cause => {
     const kinds = someOf([...new Set(outcomes.map(({ kind }) => kind))]);

@@ -1,5 +1,6 @@
 import type { TokenRequest } from 'kubernetes-types/authentication/v1.d.ts';
 import type { Caller, Handler } from '../kube/handler.ts';
+import { isElection, isLeaseKey } from '../kube/lease.ts';
 import { keyOf, type Pod } from '../kube/objects.ts';
 import { callJson, ownRequest } from '../kube/own-request.ts';
 import { parseRequestInfo, pathOf, splitUrl, withQuery } from '../kube/request.ts';
@@ -11,6 +12,8 @@ import type { RecordedRequest, RequestRecorder, TokenHolder } from './request-re
 export interface RehearsedRequest extends Pick<RecordedRequest, 'agent' | 'kind' | 'at'> {
   readonly write: boolean;
   readonly refused: boolean;
+  /** `NAMESPACE/NAME`, where it gets or updates a Lease. */
+  readonly lease?: string;
 }
 
 export interface RehearsedClient {
@@ -46,7 +49,9 @@ export async function rehearse(
       if (isAboutAnotherPod(recorded, pods)) continue;
       const { agent, kind, at } = recorded;
       const write = recorded.method !== 'GET';
-      outcomes.push({ agent, kind, at, write, refused: write || !(await isAnswered(handle, recorded, caller)) });
+      const lease = leaseOf(recorded);
+      const refused = (write && !lease) || !(await isAnswered(handle, recorded, caller));
+      outcomes.push({ agent, kind, at, write, refused, lease });
     }
     clients.push({ holder, outcomes, overflowed });
   }
@@ -64,10 +69,11 @@ async function tokenAfterReboot(handle: Handler, pod: NonNullable<TokenHolder['p
   );
 }
 
-async function isAnswered(handle: Handler, { agent, url, accept }: RecordedRequest, caller: Caller): Promise<boolean> {
+async function isAnswered(handle: Handler, recorded: RecordedRequest, caller: Caller): Promise<boolean> {
+  const { agent, method, url, accept } = recorded;
   const done = new AbortController();
   const headers = { accept: accept || undefined, 'user-agent': agent };
-  const request = { ...ownRequest('GET', url, { signal: done.signal, caller, headers }), agent };
+  const request = { ...ownRequest(method, url, { signal: done.signal, caller, headers }), agent };
   try {
     return (await handle(request.verb === 'list' ? withQuery(request, { limit: '1' }) : request)).status < 500;
   } catch (error) {
@@ -76,6 +82,14 @@ async function isAnswered(handle: Handler, { agent, url, accept }: RecordedReque
   } finally {
     done.abort();
   }
+}
+
+/** `NAMESPACE/NAME`, where the request is one that a candidate for leader makes. The name is safe in a command. */
+function leaseOf({ method, url, kind }: RecordedRequest): string | undefined {
+  if (!kind.includes(' leases.') || (method !== 'GET' && method !== 'PUT')) return undefined;
+  const { target } = parseRequestInfo(method, splitUrl(url)[0]);
+  const key = isElection(target) ? `${target.namespace}/${target.name}` : '';
+  return isLeaseKey(key) ? key : undefined;
 }
 
 /** A network plugin reads each pod that it sets up. It will not ask again about one that has left the node. */

@@ -27,6 +27,7 @@ interface SelfCheckOptions {
 /** The part of the hub's status that is about its clients. */
 interface ClientStatus {
   readonly cache?: { readonly agents: readonly string[] };
+  readonly leases?: { readonly items: readonly { readonly name: string }[] };
   readonly traffic: { readonly unserved?: readonly UnservedClient[] };
 }
 
@@ -74,6 +75,7 @@ export function surroundingsOf(options: SelfCheckOptions, status: ClientStatus |
     hub: { host: options.address, port: options.proxySecurePort },
     servers: options.cluster.servers.map(addressOf),
     cachedAgents: status?.cache?.agents,
+    offlineLeases: status?.leases?.items.map(({ name }) => name),
     unserved: status?.traffic.unserved?.map((client) => {
       return {
         ...client,

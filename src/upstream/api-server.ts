@@ -4,11 +4,10 @@ import type { Credential } from '../kube/credentials.ts';
 import { isLongRunning } from '../kube/request.ts';
 import type { Dialer } from './dialer.ts';
 import { Exchange, type Outgoing } from './exchange.ts';
+import { SUSPECT_MS } from './link-options.ts';
 import { Prober, TICK_MS } from './prober.ts';
 import { Transport } from './transport.ts';
 
-/** Above the round trip of a slow link. With a probe's timeout it stays under 5 s. */
-const SUSPECT_MS = 1400;
 /** A read that an old connection has not got to the server in this time tries a new one. */
 const STALE_MS = 6000;
 /** kube-apiserver ends a request after 60 s. */

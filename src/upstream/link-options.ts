@@ -16,3 +16,11 @@ export const LINK_DEFAULTS: LinkOptions = {
   heartbeatTimeoutSeconds: 3,
   heartbeatIntervalSeconds: 3,
 };
+
+/** The silence that starts a probe: above the round trip of a slow link. With a probe's timeout it stays under 5 s. */
+export const SUSPECT_MS = 1400;
+
+/** How long after a request a link that drops every packet counts as down. */
+export function noticeSeconds({ heartbeatFailedRetry, heartbeatTimeoutSeconds }: LinkOptions): number {
+  return (SUSPECT_MS + heartbeatFailedRetry * heartbeatTimeoutSeconds * 1000) / 1000;
+}

@@ -15,6 +15,7 @@ const lanes = [
     'servers',
     'access',
     'odd-input',
+    'leases',
     'model',
     'fuzz',
     'installed',

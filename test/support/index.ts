@@ -9,6 +9,7 @@ export * from './fixtures.ts';
 export * from './hub.ts';
 export * from './relay.ts';
 export * from './run-directory.ts';
+export * from './scheduler.ts';
 export * from './scratch.ts';
 export * from './watch.ts';
 export * from './webhook.ts';

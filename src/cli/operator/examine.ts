@@ -22,6 +22,7 @@ import type { NodeClient, OpenInstallation } from './installation.ts';
 
 const ANSWER_MS = 30_000;
 const SEE_STATUS = 'see `outpost status` and `journalctl -u outpost`';
+const QUICKER_PROBES = 'run `outpost install --heartbeat-failed-retry=1 --heartbeat-timeout-seconds=3`';
 
 type Check = () => Finding | Finding[] | Promise<Finding | Finding[]>;
 
@@ -102,7 +103,7 @@ export async function examine(settings: Settings, installation: OpenInstallation
 }
 
 /** What only the running hub knows. */
-function problemsIn({ cache, credentials, serving, filtering, forwarding }: HubStatus): Finding[] {
+function problemsIn({ cache, credentials, serving, filtering, forwarding, leases }: HubStatus): Finding[] {
   const fixes = {
     forbidden: grant(),
     missing: 'bring the link up once, so that the hub can read and cache it',
@@ -123,6 +124,7 @@ function problemsIn({ cache, credentials, serving, filtering, forwarding }: HubS
       ? [warn('ports', `the kubernetes Service is not forwarded: ${forwarding.problem}`, SEE_STATUS)]
       : []),
     ...(serving.problem ? [warn('hub', `its serving certificate: ${serving.problem}`, SEE_STATUS)] : []),
+    ...(leases?.problem ? [warn('clients', leases.problem, QUICKER_PROBES)] : []),
     ...(filtering.waiting ?? []).map(({ message }) => warn('filters', message, 'it applies when the link is back')),
     ...orOk(inputs, 'filters', 'they have all their inputs'),
   ];

@@ -20,6 +20,9 @@ const ANY_ADDRESS = ['0.0.0.0', '::'];
 export async function checkSettings(settings: Settings, log: Log): Promise<HubOptions> {
   refuseLocalMode(settings);
   checkPorts(settings);
+  if (settings.offlineLeases.length > 0 && settings.workingMode !== 'edge') {
+    throw new SettingError('--offline-leases needs --working-mode=edge: in cloud mode nothing is answered offline');
+  }
   const addresses = addressesOf(settings);
   const selection = await selectFilters(builtInFilters, settings);
   const clock = SYSTEM_CLOCK;

@@ -1,6 +1,7 @@
 import { cacheSettings } from './cache.ts';
 import { filteringSettings } from './filtering.ts';
 import type { Values } from './kinds.ts';
+import { leaseSettings } from './leases.ts';
 import { doctorSettings, hubSettings, serverSettings } from './server.ts';
 import { siteSettings } from './site.ts';
 import { upstreamSettings } from './upstream.ts';
@@ -13,6 +14,7 @@ export const sections = {
   Listening: serverSettings,
   Filters: filteringSettings,
   Cache: cacheSettings,
+  'Leader election': leaseSettings,
   Sites: siteSettings,
   Fleets: doctorSettings,
   "Yurthub's flags with no effect here": yurthubSettings,

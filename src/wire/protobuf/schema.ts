@@ -61,6 +61,22 @@ export const time: Scalar = {
     out.message(number, () => out.integer(1, Math.floor(Date.parse(value) / 1000))),
 };
 
+/** JSON spells it with exactly six decimals. */
+export const microTime: Scalar = {
+  wire: [undefined, VARINT, VARINT],
+  types: ['string'],
+  read(field): string | undefined {
+    const inner = field.message();
+    const nanos = inner.find(2) ? inner.integer() : 0;
+    const micros = String(Math.floor(nanos / 1000)).padStart(6, '0');
+    return (time.read(field) as string | undefined)?.replace('Z', `.${micros}Z`);
+  },
+  write(out, number, value: string): void {
+    const micros = Number(/\.(\d{6})/.exec(value)?.[1] ?? 0);
+    out.message(number, () => out.integer(1, Math.floor(Date.parse(value) / 1000)).integer(2, micros * 1000));
+  },
+};
+
 export const integerOrString: Scalar = {
   wire: [undefined, VARINT, VARINT, DELIMITED],
   types: ['number', 'string'],

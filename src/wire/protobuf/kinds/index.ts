@@ -1,6 +1,7 @@
 import type { TypeMeta } from '../../encoding.ts';
 import type { Message } from '../schema.ts';
 import { configMap, namespace, node, secret, tokenRequest } from './config.ts';
+import { lease } from './coordination.ts';
 import { anyObject, status } from './meta.ts';
 import { endpointSlice, endpoints, service } from './network.ts';
 import { pod } from './pod.ts';
@@ -11,6 +12,7 @@ const KINDS = new Map<string, readonly [apiVersion: string, message: Message]>([
   ['ConfigMap', ['v1', configMap]],
   ['Endpoints', ['v1', endpoints]],
   ['EndpointSlice', ['discovery.k8s.io/v1', endpointSlice]],
+  ['Lease', ['coordination.k8s.io/v1', lease]],
   ['Namespace', ['v1', namespace]],
   ['Node', ['v1', node]],
   ['PersistentVolume', ['v1', persistentVolume]],
