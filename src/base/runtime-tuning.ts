@@ -31,9 +31,9 @@ const bytes = { minor: 0, major: 0 };
 let gc: ((options?: { type: 'minor' }) => void) | undefined;
 
 /**
- * Counts the buffers that the store's thread makes. It makes so little else that V8, left alone, lets 64 MB of dead ones
- * pile up, and the C library then keeps that memory. A buffer that is dropped at once needs only a `minor` collection,
- * which is far quicker.
+ * Counts the buffers of work that makes little else, such as the store's or inflating. Left alone, V8 lets 64 MB of dead
+ * ones pile up, and the C library then keeps that memory. A buffer that is dropped at once needs only a `minor`
+ * collection, which is far quicker.
  */
 export function noteGarbage(size: number, type: 'minor' | 'major'): void {
   bytes[type] += size;

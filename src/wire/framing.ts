@@ -1,5 +1,6 @@
 import { pipeline } from 'node:stream';
 import { createGunzip, gunzipSync } from 'node:zlib';
+import { noteGarbage } from '../base/runtime-tuning.ts';
 import { type Body, type Meter, readBody } from '../kube/body.ts';
 import { type ApiResponse, type Headers, header } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
@@ -42,11 +43,10 @@ export async function bufferResponse(
   response: ApiResponse,
   limit = MAX_HELD_BYTES / 4,
 ): Promise<ApiResponse & { body: Buffer }> {
-  const size = statedSize(response);
-  if (size <= Math.min(limit, INFLATED_AT_ONCE_BYTES)) {
+  if (inflatesAtOnce(response, limit)) {
     // In pieces, all of a burst of answers would be in memory together.
     await response.meter?.step();
-    return withBody(response, gunzipAtOnce(response.body as Buffer, size));
+    return inflateAtOnce(response);
   }
   const body = inflated(response);
   try {
@@ -75,15 +75,18 @@ function inflated({ headers, body, meter }: ApiResponse, chunkSize = INFLATED_BY
   return headers['content-encoding'] === 'gzip' ? gunzip(body, chunkSize, meter) : body;
 }
 
-/** What a gzip body that is all there says, in its last four bytes, that it inflates to. */
-function statedSize({ headers, body }: ApiResponse): number {
+/** Whether it is a gzip body that is all there, and that says in its last four bytes that it inflates to little. */
+export function inflatesAtOnce({ headers, body }: ApiResponse, limit: number): boolean {
   const states = headers['content-encoding'] === 'gzip' && Buffer.isBuffer(body) && body.length >= 4;
-  return states ? body.readUInt32LE(body.length - 4) : Number.POSITIVE_INFINITY;
+  return states && body.readUInt32LE(body.length - 4) <= Math.min(limit, INFLATED_AT_ONCE_BYTES);
 }
 
-function gunzipAtOnce(body: Buffer, size: number): Buffer {
+export function inflateAtOnce(response: ApiResponse): ApiResponse & { body: Buffer } {
+  const body = response.body as Buffer;
+  const size = body.readUInt32LE(body.length - 4);
+  if (response.meter) noteGarbage(size, 'minor');
   try {
-    return gunzipSync(body, { chunkSize: size + 64, maxOutputLength: INFLATED_AT_ONCE_BYTES });
+    return withBody(response, gunzipSync(body, { chunkSize: size + 64, maxOutputLength: INFLATED_AT_ONCE_BYTES }));
   } catch {
     throw malformed('its gzip stream is damaged');
   }

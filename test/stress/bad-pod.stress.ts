@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
-import { writeFileSync } from 'node:fs';
+import { readdirSync, writeFileSync } from 'node:fs';
 import { type ClientHttp2Session, connect as connectHttp2 } from 'node:http2';
 import { connect, type Socket } from 'node:net';
 import { setPriority } from 'node:os';
@@ -12,11 +12,24 @@ import { Worker } from 'node:worker_threads';
 import { LIMITS } from '../../src/server/limits.ts';
 import { accountOf, cutLink } from '../api/cache/outage.ts';
 import { figure, measure, median, peakRssMb, table } from '../bench/measure.ts';
-import { collectionOf, configMap, eventually, pathOf, protobuf, times, unique } from '../support/index.ts';
+import {
+  collectionOf,
+  configMap,
+  eventually,
+  pathOf,
+  protobuf,
+  startCluster,
+  times,
+  unique,
+} from '../support/index.ts';
 import { assertSound, atMost, Outcomes, repeat, report, short, size } from './scenario.ts';
 import { openScene } from './scene.ts';
 
-const scene = await openScene('bad-pod', { flags: { 'cache-agents': '*', 'cache-max-size': '4Mi' } });
+// With a thread for each request, the kernel lets a renewal pass the pod's large lists. In Go's own queues it would wait
+// for up to a second, by chance, which says nothing about the hub.
+process.env.GOMAXPROCS = '64';
+const own = short ? undefined : await startCluster();
+const scene = await openScene('bad-pod', { cluster: own, flags: { 'cache-agents': '*', 'cache-max-size': '4Mi' } });
 const { hub } = scene;
 const { cluster } = hub;
 const home = await cluster.namespace();
@@ -70,7 +83,7 @@ await eventually(async () => (await renewalTimes()).length > 0);
 // From here on this thread is the pod, which gets a processor only after the node's own services.
 if (!short) setPriority(19);
 // On a real node the API server is elsewhere, and does not take the hub's processor.
-if (!short) setPriority(hub.pid, -10);
+if (!short) for (const thread of readdirSync(`/proc/${hub.pid}/task`)) setPriority(Number(thread), -10);
 
 const rows = [
   ['the pod tries', 'and gets', 'renewals', 'median ms', 'slowest direct', 'most added', 'hub alone', 'peak RSS MB'],

@@ -1,6 +1,7 @@
+import type { Body } from '../../kube/body.ts';
 import { type ApiResponse, header } from '../../kube/handler.ts';
 import { compareVersions } from '../../kube/query.ts';
-import { bufferResponse, objectIn } from '../../wire/framing.ts';
+import { bufferResponse, inflateAtOnce, inflatesAtOnce, objectIn } from '../../wire/framing.ts';
 import { matcher } from '../../wire/matching.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { readDocument } from '../read/document.ts';
@@ -65,18 +66,31 @@ function isAlike(a: ViewKey, b: ViewKey): boolean {
 }
 
 export type Whole = ApiResponse & { body: Buffer };
+type Take = (whole: Whole | undefined) => void;
+
+/** Several stages look at one answer, which is put together and inflated once. */
+const watched = new WeakMap<Body, { readonly limit: number; readonly takers: Take[] }>();
 
 /**
  * Passes an answer on unchanged and at its own pace, and shows `take` the whole of it, inflated, before its end.
  * `take` gets undefined for one that is larger than `limit`. It is not called for one that is cut short, which tells its
  * client nothing.
  */
-export function whenWhole(response: ApiResponse, limit: number, take: (whole: Whole | undefined) => void): ApiResponse {
+export function whenWhole(response: ApiResponse, limit: number, take: Take): ApiResponse {
   const { body, headers, meter } = response;
   if (Buffer.isBuffer(body) && headers['content-encoding'] === undefined) {
     take(response as Whole);
     return response;
   }
+  const earlier = watched.get(body);
+  if (earlier?.limit === limit) {
+    earlier.takers.push(take);
+    return response;
+  }
+  const takers = [take];
+  const takeAll: Take = (whole) => {
+    for (const one of takers) one(whole);
+  };
   async function* passing(): AsyncGenerator<Buffer> {
     let chunks: Buffer[] = [];
     let size = 0;
@@ -87,10 +101,24 @@ export function whenWhole(response: ApiResponse, limit: number, take: (whole: Wh
       meter?.hold(response, size <= limit ? size : 0);
       yield chunk;
     }
-    const whole = size <= limit ? bufferResponse({ ...response, body: Buffer.concat(chunks) }, limit) : undefined;
-    take(await whole?.catch(() => undefined));
+    if (size > limit) takeAll(undefined);
+    else await showInflated({ ...response, body: Buffer.concat(chunks) }, limit, takeAll);
     meter?.hold(response, 0);
   }
   // Without its length the client waits for the end of the stream, by when `take` has run.
-  return { ...response, headers: { ...headers, 'content-length': undefined }, body: passing() };
+  const passed = { ...response, headers: { ...headers, 'content-length': undefined }, body: passing() };
+  watched.set(passed.body, { limit, takers });
+  return passed;
+}
+
+async function showInflated(response: ApiResponse, limit: number, take: Take): Promise<void> {
+  let whole: Whole | undefined;
+  try {
+    await response.meter?.step();
+    // A body that a waiting promise has held stays in memory until the next full collection.
+    whole = inflatesAtOnce(response, limit) ? inflateAtOnce(response) : await bufferResponse(response, limit);
+  } catch {
+    // It passes all the same.
+  }
+  take(whole);
 }
