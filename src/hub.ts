@@ -158,7 +158,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     leases?.stage, // decides offline who holds the Leases in --offline-leases
     cache?.route, // chooses between a shared view, the server and an offline answer
     cache?.record, // keeps the server's answer as a view
-    journal?.tokens.stage, // gives kubelet its pods' last tokens offline
+    journal?.tokens.stage, // learns whose each issued token is, and gives the last one again offline
     journal?.stage, // queues the writes that are accepted offline
     principals?.stage, // withdraws a token that the server refuses
     upstream.resuming, // carries a watch across outages

@@ -37,8 +37,12 @@ export function accountUser(namespace: string, account: string): string {
   return `system:serviceaccount:${namespace}:${account}`;
 }
 
+export function isAccount(user: string): boolean {
+  return user.startsWith('system:serviceaccount:');
+}
+
 /** What the server would say about a token of this account. */
-export function accountPrincipal(namespace: string, account: string, pod: string, uid = ''): Principal {
+export function accountPrincipal(namespace: string, account: string, pod: string | undefined, uid = ''): Principal {
   const username = accountUser(namespace, account);
   return { ...(principalOf({ username, uid, groups: groupsOf(username) }) as Principal), pod };
 }

@@ -17,9 +17,14 @@ interface Token {
   readonly expires?: number;
   /** kubelet got it through this hub. */
   readonly issued?: boolean;
+  /** The uid of a pod that got it through this hub, and that would be given it again offline. */
+  readonly renewer?: string;
   /** The server answered 401. Only the fact that it was issued here remains. */
   readonly withdrawn?: 'expired' | 'refused';
 }
+
+/** Who got a token through this hub. */
+export type Origin = Pick<Token, 'issued' | 'renewer'>;
 
 const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
 const REVIEW = { apiVersion: 'authentication.k8s.io/v1', kind: 'SelfSubjectReview' };
@@ -89,8 +94,9 @@ export class Principals {
     if (caller.kind === 'node') return NODE;
     const token = this.#tokenOf(caller.authorization);
     if (token === undefined || token.withdrawn) return undefined;
-    // Offline, kubelet cannot renew a pod's token, so an expired one is still honoured.
-    if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token))) return undefined;
+    // Offline, neither kubelet nor a pod can renew a token, so an expired one is still honoured.
+    if (this.#hasExpired(token) && !(token.issued && this.#isLocal(token)) && !this.#hasRenewer(token))
+      return undefined;
     this.#lastUse.set(token, this.serverClock.now());
     return token.identity;
   }
@@ -109,9 +115,22 @@ export class Principals {
     return this.known(request);
   }
 
-  /** The server has just issued this token to kubelet, with an audience that the server itself accepts. */
-  issued(authorization: string, principal: Principal): Principal {
-    return this.#learn(authorization, principal, true);
+  /** The server has just issued this token, with an audience that the server itself accepts. By default, to kubelet. */
+  issued(authorization: string, principal: Principal, origin: Origin = { issued: true }): Principal {
+    // Two requests within a second may get the same token.
+    const { issued, renewer } = this.#tokens.get(keyOf(authorization)) ?? {};
+    return this.#learn(authorization, principal, {
+      issued: origin.issued ?? issued,
+      renewer: origin.renewer ?? renewer,
+    });
+  }
+
+  /** This token is no longer the one that its renewer would be given, so it ends when it expires. */
+  superseded(authorization: string): void {
+    const token = this.#tokens.get(keyOf(authorization));
+    if (token?.renewer === undefined) return;
+    if (token.withdrawn) this.#tokens.delete(keyOf(authorization));
+    else this.#learn(authorization, token.identity, { issued: token.issued });
   }
 
   /** Completes the record of a token that was stored without its UID, so that its successors get its views. */
@@ -119,7 +138,7 @@ export class Principals {
     this.#tokenOf(authorization);
   }
 
-  /** The link was back long enough for a pod's expired token to be refused, but not for kubelet to renew it. */
+  /** The link was back long enough for an expired token to be refused, but not for it to be renewed. */
   reissued(authorization: string): void {
     const key = keyOf(authorization);
     const token = this.#tokens.get(key);
@@ -140,7 +159,7 @@ export class Principals {
         signal: AbortSignal.timeout(REVIEW_TIMEOUT_MS),
       });
       const principal = principalOf(status?.userInfo ?? {});
-      if (principal) this.#learn(authorization, principal, this.#tokens.get(key)?.issued);
+      if (principal) this.#learn(authorization, principal, this.#tokens.get(key) ?? {});
     } catch (error) {
       if (error instanceof UnreachableError) return;
     }
@@ -171,16 +190,17 @@ export class Principals {
     return same ? { ...principal, owner: same.identity.owner } : principal;
   }
 
-  #learn(authorization: string, given: Principal, issued: boolean | undefined): Principal {
+  #learn(authorization: string, given: Principal, { issued, renewer }: Origin): Principal {
     const principal = this.#asKnown(given);
     const token: Token = {
       identity: principal,
       learnt: this.serverClock.now(),
       expires: claimsOf(authorization).expires,
       issued,
+      renewer,
     };
     const key = keyOf(authorization);
-    const others = [...this.#tokens.entries()].filter(([other]) => other !== key);
+    const others = [...this.#tokens.entries()].filter(([name, other]) => name !== key && !this.#hasRenewer(other));
     const siblings = others.filter(([, other]) => haveOneHolder(other, token));
     const strangers = others.filter(([, other]) => !this.#isLocal(other));
     if (siblings.length >= MAX_TOKENS_PER_HOLDER) this.#evictFrom(siblings);
@@ -200,12 +220,16 @@ export class Principals {
     if (token === undefined || token.withdrawn) return;
     this.#refusedUntil.delete(key);
     const withdrawn = this.#hasExpired(token) ? 'expired' : 'refused';
-    if (token.issued) this.#tokens.set(key, { ...token, withdrawn });
+    if (token.issued || token.renewer) this.#tokens.set(key, { ...token, withdrawn });
     else this.#tokens.delete(key);
   }
 
   #hasExpired({ expires }: Token): boolean {
     return expires !== undefined && this.serverClock.now() >= expires;
+  }
+
+  #hasRenewer({ renewer }: Token): boolean {
+    return renewer !== undefined && this.pods.has(renewer);
   }
 
   #isLocal({ identity, issued }: Token): boolean {

@@ -8,6 +8,7 @@ import type { Resource } from '../kube/request.ts';
 import type { NodePods } from '../pods/node-pods.ts';
 import type { Store } from '../store/store.ts';
 import { GarbageCollector } from './gc/gc.ts';
+import { Plugins } from './gc/plugins.ts';
 import { Prefetcher } from './gc/prefetch.ts';
 import { Observations } from './observe/observations.ts';
 import { CachePolicy, type CachePolicyOptions } from './policy.ts';
@@ -60,6 +61,7 @@ export class Cache implements Observable<CacheReport> {
   readonly #grants: Grants;
   readonly #router: Router;
   readonly #gc: GarbageCollector;
+  readonly #plugins: Plugins;
   #prefetcher: Prefetcher | undefined;
   #stop: (() => void) | undefined;
 
@@ -71,6 +73,7 @@ export class Cache implements Observable<CacheReport> {
     const relists = new RelistBackOff(clock);
     const podList = new PodList(views, store, settings.kubeletRootDir, log);
     const grants = new Grants(views, policy, server);
+    const plugins = new Plugins(views, store);
     const access = { principals, permissions, observations, grants };
     const sharing = new Sharing(
       settings.poolScopeResources,
@@ -81,14 +84,15 @@ export class Cache implements Observable<CacheReport> {
     const maxBytes = settings.cacheMaxSize;
 
     this.#router = new Router({ views, principals, policy, observations, permissions, sharing, offline, clock });
-    this.#gc = new GarbageCollector({ views, pods, podList, offline, relists, maxBytes, log, clock });
+    this.#gc = new GarbageCollector({ views, pods, podList, offline, plugins, relists, maxBytes, log, clock });
     this.route = this.#router.stage;
-    this.record = recording({ store, views, principals, policy, podList, relists, clock });
+    this.record = recording({ store, views, principals, policy, podList, plugins, relists, clock });
     this.policy = policy;
     this.#maxBytes = maxBytes;
     this.#parts = parts;
     this.#observations = observations;
     this.#grants = grants;
+    this.#plugins = plugins;
     this.sharing = sharing;
   }
 
@@ -126,6 +130,7 @@ export class Cache implements Observable<CacheReport> {
     if (!online) return;
     const references = await this.#gc.collect(seconds);
     if (references) await this.#prefetcher?.reconcile(references);
+    if (references) await this.#plugins.catchUp(this.record(this.#parts.server));
     await this.#gc.verifySome(seconds);
     await this.#grants.review();
   }

@@ -14,8 +14,8 @@ import type { CachePolicy } from './policy.ts';
 import type { Offline } from './read/offline.ts';
 import { Misses } from './report.ts';
 import type { Sharing } from './shared/sharing.ts';
-import type { RoutedResponse } from './views/view.ts';
-import { isHubsOwn, isKeptRead, type ViewKey } from './views/view-key.ts';
+import { isMissingResource, type RoutedResponse } from './views/view.ts';
+import { isHubsOwn, isKeptCreate, isKeptRead, type ViewKey } from './views/view-key.ts';
 import type { Views } from './views/views.ts';
 
 /** With a shorter `timeout`, a caller can make the server fail. */
@@ -55,7 +55,7 @@ export class Router {
     const filled = known && !unobserved && isRead(request) ? views.feeds.filling(known, request.query) : undefined;
     let routed: RoutedResponse;
     try {
-      routed = isRead(request) ? await this.#route(request, next) : { response: await next(request) };
+      routed = isRead(request) ? await this.#route(request, next) : await this.#write(request, next);
     } finally {
       filled?.();
     }
@@ -63,6 +63,8 @@ export class Router {
     const principal = known ?? (await learning);
     if (response.status < 400 && response.headers['cache-status'] === undefined) this.serverAnswered = true;
     if (response.status === 401 || response.status === 403) permissions.forget(request.caller);
+    if (principal && response.status < 300 && response.headers['cache-status'] === undefined)
+      forgetMissing(views, principal.owner, request);
     // A document that is given again tells nothing new.
     if (!principal || unobserved || view?.head.reply || (view && response.status !== 200)) return response;
     return observe(observations, principal.owner, request, response, view);
@@ -86,6 +88,21 @@ export class Router {
     // A caller that has lost its rights must not get past the server by making it fail.
     const allowed = principals.known(request) && (await permissions.survivesFailure(request));
     return (allowed && (await this.#offline(request, next, 'server error'))) || failed;
+  }
+
+  /** Offline, a create may get the server's last 409. Other writes are for the stages below to answer. */
+  async #write(request: ApiRequest, next: Handler): Promise<RoutedResponse> {
+    try {
+      return { response: await next(request) };
+    } catch (error) {
+      const { principals, policy, offline } = this.#parts;
+      const principal = error instanceof UnreachableError && isKeptCreate(request) && principals.known(request);
+      if (!principal) throw error;
+      const isCached = (agent: string): boolean => [request.agent, agent].some((it) => policy.selects(principal, it));
+      const conflict = await offline.conflict(request, principal.owner, isCached);
+      if (!conflict) throw error;
+      return conflict;
+    }
   }
 
   /** From a shared view where one can answer, and otherwise from the server. */
@@ -135,6 +152,15 @@ function isServerFailure({ verb, options }: ApiRequest, { status }: ApiResponse)
   const hasty = options.timeoutMs !== 0 && options.timeoutMs < SHORTEST_TIMEOUT_MS;
   if (status < 500 || verb === 'watch' || hasty) return false;
   return !(status === 504 && namesVersion(options.resourceVersion));
+}
+
+/** The server has this resource, so the 404 that it once gave for a list of it is over. */
+function forgetMissing(views: Views, owner: string, { target, caller, query }: ApiRequest): void {
+  if (!target || caller.kind === 'node') return;
+  for (const view of views.index.overlapping({ owner }, query)) {
+    const { group, version } = view.head.subject.scope;
+    if (isMissingResource(view.head) && group === query.group && version === query.version) views.remove(view);
+  }
 }
 
 /** The server has refused this read. Its caller loses each view that could answer it, under whichever agent. */

@@ -139,7 +139,7 @@ function ofRefusals(program: Program, around: Circumstances): Cause[] {
     ...(reads.length > 0 ? [cause(reads, fixForReads(program, reads, around))] : []),
     // The plugins that cannot start without their writes are known by name. The other daemons carry on.
     ...(writes.length > 0 && !program.role
-      ? [cause(writes, 'no write succeeds offline: see that it outlives a 503')]
+      ? [cause(writes, 'this write fails offline: see that it outlives a 503')]
       : []),
   ];
 }

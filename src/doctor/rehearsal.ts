@@ -50,7 +50,7 @@ export async function rehearse(
       const { agent, kind, at } = recorded;
       const write = recorded.method !== 'GET';
       const lease = leaseOf(recorded);
-      const refused = (write && !lease) || !(await isAnswered(handle, recorded, caller));
+      const refused = !(await isAnswered(handle, recorded, caller));
       outcomes.push({ agent, kind, at, write, refused, lease });
     }
     clients.push({ holder, outcomes, overflowed });
@@ -70,10 +70,11 @@ async function tokenAfterReboot(handle: Handler, pod: NonNullable<TokenHolder['p
 }
 
 async function isAnswered(handle: Handler, recorded: RecordedRequest, caller: Caller): Promise<boolean> {
-  const { agent, method, url, accept } = recorded;
+  const { agent, method, url, accept, creates } = recorded;
+  const json = creates && { metadata: { name: creates } };
   const done = new AbortController();
   const headers = { accept: accept || undefined, 'user-agent': agent };
-  const request = { ...ownRequest(method, url, { signal: done.signal, caller, headers }), agent };
+  const request = { ...ownRequest(method, url, { signal: done.signal, caller, headers, json }), agent };
   try {
     return (await handle(request.verb === 'list' ? withQuery(request, { limit: '1' }) : request)).status < 500;
   } catch (error) {

@@ -2,6 +2,7 @@ import { readFileSync } from 'node:fs';
 import { uptime } from 'node:os';
 import { LRUCache } from 'lru-cache';
 import type { Clock } from '../base/clock.ts';
+import { createdBy } from '../cache/views/view-key.ts';
 import { type ApiRequest, header, type Stage } from '../kube/handler.ts';
 import { pathOf, qualifiedName, splitUrl, withQuery } from '../kube/request.ts';
 
@@ -27,6 +28,8 @@ export interface RecordedRequest {
   readonly method: string;
   readonly url: string;
   readonly accept: string;
+  /** The name of the object that it creates. */
+  readonly creates?: string;
   /** `list pods`, `get /version` */
   readonly kind: string;
   /** When it was last asked, in seconds since the boot: the date can jump on a machine with no clock battery. */
@@ -106,18 +109,21 @@ export class RequestRecorder {
   }
 
   #note(request: ApiRequest, status: number): void {
-    const { caller } = request;
+    const { caller, verb } = request;
     // A pod can tell a 404 from a 503, and some wait for ever on the second. kubelet copes with both.
-    const answered = status < 300 || (status === 404 && caller.kind === 'token');
+    const answered =
+      status < 300 || (status === 404 && caller.kind === 'token') || (status === 409 && verb === 'create');
     if (!answered && status !== 503) return;
     const id = caller.kind === 'token' ? this.#identify(caller.authorization, status < 300) : NODE;
     const client = id === NODE ? this.#node : id && this.#others.get(id);
     if (!id || !client) return;
-    const key = keyOf(request);
+    const creates = verb === 'create' && !request.target?.name ? createdBy(request)?.name : undefined;
+    const key = keyOf(request) + (creates ? ` ${creates}` : '');
     const at = this.#startedAt + this.#clock.now() / 1000;
     const known = client.questions[key];
     if (known) known.at = at;
-    else if (add(client, key, request, at) && (id === NODE || client.holder?.pod)) this.#saved.set(id, client);
+    else if (add(client, key, request, { at, creates }) && (id === NODE || client.holder?.pod))
+      this.#saved.set(id, client);
   }
 
   #identify(authorization: string, accepted: boolean): string | undefined {
@@ -146,7 +152,12 @@ function keyOf({ agent, method, url, headers, options }: ApiRequest): string {
 }
 
 /** Returns whether the client has grown. One that is full only swaps, so no client causes more than a few writes. */
-function add(client: RecordedClient, key: string, request: ApiRequest, at: number): boolean {
+function add(
+  client: RecordedClient,
+  key: string,
+  request: ApiRequest,
+  more: Pick<RecordedRequest, 'at' | 'creates'>,
+): boolean {
   const { agent, method, verb, target, headers } = request;
   const resource = target && [qualifiedName(target), target.subresource].filter(Boolean).join('/');
   const kind = `${verb !== 'watch' ? verb : target?.name ? 'get' : 'list'} ${resource ?? splitUrl(request.url)[0]}`;
@@ -161,7 +172,7 @@ function add(client: RecordedClient, key: string, request: ApiRequest, at: numbe
     return false;
   }
   if (replaced) delete client.questions[replaced];
-  client.questions[key] = { agent, method, url: urlOf(request), accept: header(headers, 'accept'), kind, at };
+  client.questions[key] = { agent, method, url: urlOf(request), accept: header(headers, 'accept'), kind, ...more };
   return !replaced;
 }
 

@@ -1,7 +1,14 @@
 import { claimsOf, userOf } from '../auth/principal.ts';
 import { Notifier, until } from '../base/notifier.ts';
 import { counter, gauge, type Metric, type Observable, Tally } from '../base/telemetry.ts';
-import type { ApiRequest, ApiResponse, Handler, Stage } from '../kube/handler.ts';
+import {
+  type ApiRequest,
+  type ApiResponse,
+  type Handler,
+  isBodilessRehearsal,
+  REHEARSED,
+  type Stage,
+} from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
 import type { Write } from './kind.ts';
 import { Outbox, type Outcome } from './outbox.ts';
@@ -38,14 +45,14 @@ export class Journal implements Observable<JournalReport> {
   #delivered = 0;
 
   constructor(parts: JournalParts) {
-    const { kinds, store, principals, link, clock } = parts;
+    const { kinds, store, link } = parts;
     this.#parts = parts;
     this.#outboxes = kinds.map((kind) => {
       const outbox: Outbox = new Outbox(kind, parts, (outcome) => this.#count(outbox, outcome));
       return outbox;
     });
     this.#refusals = new Refusals(store);
-    this.tokens = new TokenReplay(store, principals, clock, this.#offerCredential.bind(this));
+    this.tokens = new TokenReplay(parts, this.#offerCredential.bind(this));
     this.#stopListening = link.onChange(() => this.#progress.notify());
     // An alert on a counter's increase misses the first one of a series that did not exist.
     for (const reason of LOSSES) this.#dropped.series(reason);
@@ -56,7 +63,9 @@ export class Journal implements Observable<JournalReport> {
     return (request) => {
       if (this.#parts.link.online && !request.rehearsal) this.#lookForCredential(request);
       const outbox = mayBeQueued(request) && this.#outboxes.find(({ kind }) => kind.matches(request));
-      return outbox ? outbox.write(request, send) : send(request);
+      if (outbox && isBodilessRehearsal(request) && outbox.admits(request)) return Promise.resolve(REHEARSED);
+      // A body that is large enough to come as a stream is never queued: holding those would let one pod fill the memory.
+      return outbox && Buffer.isBuffer(request.body) ? outbox.write(request as Write, send) : send(request);
     };
   };
 
@@ -150,8 +159,6 @@ export class Journal implements Observable<JournalReport> {
   }
 }
 
-/** A body that is large enough to come as a stream is never queued: holding those would let one pod fill the memory. */
-function mayBeQueued(request: ApiRequest): request is Write {
-  const { body, target, caller, impersonating, options } = request;
-  return Buffer.isBuffer(body) && !!target && caller.kind !== 'anonymous' && !impersonating && !options.dryRun;
+function mayBeQueued({ target, caller, impersonating, options }: ApiRequest): boolean {
+  return !!target && caller.kind !== 'anonymous' && !impersonating && !options.dryRun;
 }

@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import type { Principal } from '../auth/principal.ts';
-import { type ApiResponse, type Handler, QUEUED, statusResponse } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, QUEUED, statusResponse } from '../kube/handler.ts';
 import { callJson } from '../kube/own-request.ts';
 import { parseRequestInfo, pathOf, type Target } from '../kube/request.ts';
 import { failure, UnreachableError } from '../kube/status.ts';
@@ -59,6 +59,11 @@ export class Outbox {
     if (this.queue.setCredential(owner, authorization)) this.replayer.resume(owner);
   }
 
+  /** Whether this caller may queue such a write, whatever its body. */
+  admits(request: ApiRequest): boolean {
+    return this.#authorOf(request) !== undefined;
+  }
+
   async write(write: Write, next: Handler): Promise<ApiResponse> {
     if (this.#parts.link.online && !write.rehearsal) {
       const needsDelivery = this.kind.queuesOnline?.(write);
@@ -96,6 +101,11 @@ export class Outbox {
     return principal && this.kind.isFor?.(principal) !== false ? principal.owner : undefined;
   }
 
+  #authorOf(request: ApiRequest): string | undefined {
+    const owner = this.#ownerOf(this.#parts.principals.known(request));
+    return owner !== undefined && this.#authors.mayQueue(owner, request.target as Target) ? owner : undefined;
+  }
+
   async #note(write: Write, status: number): Promise<void> {
     const owner = this.#ownerOf(await this.#parts.principals.identify(write));
     if (owner === undefined) return;
@@ -122,8 +132,8 @@ export class Outbox {
 
   /** Undefined where this write may not be queued. */
   async #enqueue(write: Write, sent: boolean): Promise<ApiResponse | Loss | undefined> {
-    const owner = this.#ownerOf(this.#parts.principals.known(write));
-    if (owner === undefined || !this.#authors.mayQueue(owner, write.target)) return undefined;
+    const owner = this.#authorOf(write);
+    if (owner === undefined) return undefined;
     const draft = await this.#draft(owner, write);
     if (draft === undefined || (draft.named && sent)) return undefined;
     const { queued } = draft;

@@ -1,9 +1,16 @@
 import type { TokenRequest } from 'kubernetes-types/authentication/v1.d.ts';
-import { accountPrincipal, claimsOf } from '../auth/principal.ts';
-import type { Principals } from '../auth/principals.ts';
-import type { Clock } from '../base/clock.ts';
+import { accountPrincipal, claimsOf, NODE, type Principal } from '../auth/principal.ts';
+import type { Origin } from '../auth/principals.ts';
 import { readBody } from '../kube/body.ts';
-import type { ApiRequest, ApiResponse, Handler, Headers, Stage } from '../kube/handler.ts';
+import {
+  type ApiRequest,
+  type ApiResponse,
+  type Handler,
+  type Headers,
+  isBodilessRehearsal,
+  REHEARSED,
+  type Stage,
+} from '../kube/handler.ts';
 import type { Target } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
 import type { Store, Table } from '../store/store.ts';
@@ -11,12 +18,11 @@ import { contentTypeOf } from '../wire/encoding.ts';
 import { fields } from '../wire/fields.ts';
 import { bufferResponse, objectIn } from '../wire/framing.ts';
 import type { RawObject } from '../wire/raw-object.ts';
+import { CallerTokens, type Issued } from './caller-tokens.ts';
+import type { JournalParts } from './parts.ts';
 
-interface Saved {
+interface Saved extends Issued {
   readonly pod: string;
-  /** By the server's clock. */
-  readonly at: number;
-  readonly answer: TokenRequest;
 }
 
 /** The API server's own limit. */
@@ -26,6 +32,7 @@ const tokenFields = fields<TokenRequest>([
   'spec.audiences',
   'spec.expirationSeconds',
   'spec.boundObjectRef.kind',
+  'spec.boundObjectRef.name',
   'spec.boundObjectRef.uid',
   'status.token',
   'status.expirationTimestamp',
@@ -40,26 +47,25 @@ export function podsWithTokens(store: Store): Set<string> {
   return new Set(Array.from(savedIn(store).values(), ({ pod }) => pod));
 }
 
-/** Remembers the tokens that kubelet gets for its pods, without which no pod starts, and gives them again offline. */
+/**
+ * Learns whose each token is that the server issues. Offline it gives kubelet its pods' last tokens, without which no
+ * pod starts, and any other cached caller the last reply to the same request.
+ */
 export class TokenReplay {
   replayed = 0;
   readonly #saved: Table<Saved>;
   /** The audiences that the API server itself accepts, which it names when it is asked for none. */
   readonly #audiences: Table<string[]>;
-  readonly #principals: Principals;
-  readonly #clock: Clock;
+  readonly #callers: CallerTokens;
+  readonly #parts: JournalParts;
   readonly #onIssue: (owner: string, authorization: string) => void;
 
-  constructor(
-    store: Store,
-    principals: Principals,
-    clock: Clock,
-    onIssue: (owner: string, authorization: string) => void,
-  ) {
+  constructor(parts: JournalParts, onIssue: (owner: string, authorization: string) => void) {
+    const { store, principals } = parts;
     this.#saved = savedIn(store);
     this.#audiences = store.table('audiences');
-    this.#principals = principals;
-    this.#clock = clock;
+    this.#callers = new CallerTokens(store, principals);
+    this.#parts = parts;
     this.#onIssue = onIssue;
     const recall = (): void => {
       const newestFirst = [...this.#saved.values()].sort((a, b) => b.at - a.at);
@@ -73,64 +79,117 @@ export class TokenReplay {
   }
 
   get size(): number {
-    return this.#saved.size;
+    return this.#saved.size + this.#callers.size;
   }
 
-  readonly stage: Stage = (next) => (request) =>
-    isNodesTokenRequest(request) ? this.#request(request, next) : next(request);
+  readonly stage: Stage = (next) => (request) => {
+    if (!isTokenRequest(request)) return next(request);
+    return request.caller.kind === 'node' && !request.impersonating
+      ? this.#forNode(request, next)
+      : this.#forOther(request, next);
+  };
 
-  async #request(original: ApiRequest, next: Handler): Promise<ApiResponse> {
+  async #forNode(original: ApiRequest, next: Handler): Promise<ApiResponse> {
     const request = { ...original, body: await readBody(original.body, MAX_BODY_BYTES) };
     const target = request.target as Target;
     const asked = readTokenRequest(request);
     const key = asked && tokenKey(target, asked.value);
-    if (asked === undefined || key === undefined) return next(request);
+    if (asked === undefined || key === undefined) return this.#forOther(request, next);
 
-    const record = async (response: ApiResponse): Promise<ApiResponse> => {
+    const record = (response: ApiResponse): Promise<ApiResponse> => {
       // The account or the pod is gone, and the token with it.
       if (response.status === 404) this.#saved.delete(key);
-      if (response.status !== 201) return response;
-      const whole = await bufferResponse(response);
-      this.#principals.serverClock.set(whole.headers);
-      const answer = readTokenRequest(whole)?.value;
-      if (answer) this.#save(key, target, asked.value, answer);
-      return whole;
+      return this.#whenIssued(response, (answer) => this.#save(key, target, asked.value, answer));
     };
-    return orElse(next(request).then(record), () => this.#replay(key, asked, request.rehearsal));
+    return orElse(next(request).then(record), () => {
+      const saved = this.#saved.get(key);
+      return saved && this.#replay(this.#dueNow(saved), asked, request.rehearsal);
+    });
   }
 
-  #save(key: string, { namespace, name }: Target, asked: TokenRequest, answer: TokenRequest): void {
+  /** Unlike the node, such a caller gets nothing while the server fails: it could bring that about, to get past it. */
+  async #forOther(request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const { principals, cache } = this.#parts;
+    const { body, headers, agent, rehearsal } = request;
+    const target = request.target as Target;
+    const asked = Buffer.isBuffer(body) ? readTokenRequest({ headers, body }) : undefined;
+    const isCached = (it: Principal | undefined): it is Principal => !!it && it !== NODE && cache.selects(it, agent);
+    let response: ApiResponse;
+    try {
+      response = await next(request);
+    } catch (error) {
+      const caller = error instanceof UnreachableError ? principals.known(request) : undefined;
+      if (!isCached(caller)) throw error;
+      if (isBodilessRehearsal(request) && this.#callers.hasAny(caller, target)) return REHEARSED;
+      const issued = asked && this.#callers.get(caller, target, asked.value);
+      if (!issued) throw error;
+      return this.#replay(issued, asked, rehearsal);
+    }
+    const caller = await principals.identify(request);
+    if (caller && (response.status === 403 || response.status === 404)) this.#callers.refused(caller, target);
+    return this.#whenIssued(response, (answer) => {
+      const kept = asked && isCached(caller) && this.#callers.keep(caller, target, asked.value, answer);
+      this.#learn(target, asked?.value, answer, { renewer: kept ? caller.pod : undefined });
+    });
+  }
+
+  async #whenIssued(response: ApiResponse, take: (answer: TokenRequest) => void): Promise<ApiResponse> {
+    if (response.status !== 201) return response;
+    const whole = await bufferResponse(response);
+    this.#parts.principals.serverClock.set(whole.headers);
+    const answer = readTokenRequest(whole)?.value;
+    if (answer?.status?.token) take(answer);
+    return whole;
+  }
+
+  #save(key: string, target: Target, asked: TokenRequest, answer: TokenRequest): void {
+    const { pods, serverClock } = this.#parts.principals;
     const pod = asked.spec.boundObjectRef?.uid as string;
     const { audiences = [] } = answer.spec;
-    if (!answer.status?.token) return;
-    this.#principals.pods.grace(pod);
-    this.#saved.set(key, { pod, at: this.#principals.serverClock.now(), answer });
-
-    const accepted = this.#audiences.get('api') ?? [];
-    if (asked.spec.audiences?.length) {
-      // A token for some other service is handed to that service, which must not be able to pose as the pod.
-      if (!audiences.some((audience) => accepted.includes(audience))) return;
-    } else if (accepted.join() !== audiences.join()) {
+    pods.grace(pod);
+    this.#saved.set(key, { pod, at: serverClock.now(), answer });
+    if (!asked.spec.audiences?.length && this.#audiences.get('api')?.join() !== audiences.join()) {
       this.#audiences.set('api', audiences);
     }
-    const authorization = `Bearer ${answer.status.token}`;
-    const identity = accountPrincipal(namespace, name, pod, claimsOf(authorization).uid);
-    this.#onIssue(this.#principals.issued(authorization, identity).owner, authorization);
+    this.#learn(target, asked, answer, { issued: true });
   }
 
-  #replay(key: string, asked: Read, rehearsal = false): ApiResponse | undefined {
-    const saved = this.#saved.get(key);
-    if (saved?.answer.status === undefined) return undefined;
-    const { token, expirationTimestamp } = saved.answer.status;
-    // kubelet mounts a token whatever its expiry, but asks for the next only when its own clock says that this one
-    // is nearly over. That clock may be behind, so the token is declared due: kubelet then asks at every sync of
-    // the pod, and the first one after the link's return gets a fresh token.
-    const due = new Date(Math.min(Date.parse(expirationTimestamp), this.#clock.date()))
-      .toISOString()
-      .replace(/\.\d+/, '');
-    const answer = { ...saved.answer, status: { token, expirationTimestamp: due } };
+  /** Makes the token known before its first use. `asked` is absent where the hub could not read the request. */
+  #learn(
+    { namespace, name }: Target,
+    asked: Partial<TokenRequest> | undefined,
+    answer: TokenRequest,
+    origin: Origin,
+  ): void {
+    const accepted = this.#audiences.get('api') ?? [];
+    const forServer =
+      (asked && !asked.spec?.audiences?.length) || answer.spec.audiences?.some((it) => accepted.includes(it));
+    // A token for some other service is handed to that service, which must not be able to pose as the account.
+    if (!forServer) return;
+    const authorization = `Bearer ${answer.status?.token}`;
+    const { pod, uid } = claimsOf(authorization);
+    const identity = accountPrincipal(namespace, name, pod, uid);
+    this.#onIssue(this.#parts.principals.issued(authorization, identity, origin).owner, authorization);
+  }
+
+  /**
+   * kubelet mounts a token whatever its expiry, but asks for the next only when its own clock says that this one is
+   * nearly over. That clock may be behind, so the token is declared due: kubelet then asks at every sync of the pod,
+   * and the first one after the link's return gets a fresh token.
+   */
+  #dueNow({ at, answer }: Issued): Issued {
+    const { token = '', expirationTimestamp = '' } = answer.status ?? {};
+    const due = new Date(Math.min(Date.parse(expirationTimestamp), this.#parts.clock.date()));
+    return {
+      at,
+      answer: { ...answer, status: { token, expirationTimestamp: due.toISOString().replace(/\.\d+/, '') } },
+    };
+  }
+
+  #replay({ at, answer }: Issued, asked: Read, rehearsal = false): ApiResponse {
+    const { principals } = this.#parts;
     if (!rehearsal) {
-      this.#principals.reissued(`Bearer ${token}`);
+      principals.reissued(`Bearer ${answer.status?.token}`);
       this.replayed++;
     }
     return {
@@ -138,7 +197,7 @@ export class TokenReplay {
       headers: {
         'content-type': contentTypeOf(asked.object.encoding),
         'cache-status': 'outpost; hit',
-        age: String(Math.max(0, Math.floor((this.#principals.serverClock.now() - saved.at) / 1000))),
+        age: String(Math.max(0, Math.floor((principals.serverClock.now() - at) / 1000))),
       },
       body: tokenFields.write(asked.object, asked.value, answer).standalone(),
     };
@@ -160,10 +219,9 @@ function tokenKey({ namespace, name }: Target, { spec }: Partial<TokenRequest>):
   return JSON.stringify([namespace, name, spec.boundObjectRef.uid, [...(spec.audiences ?? [])].sort()]);
 }
 
-function isNodesTokenRequest(request: ApiRequest): boolean {
-  const { verb, target, caller, impersonating } = request;
+function isTokenRequest({ verb, target, options }: ApiRequest): boolean {
   if (verb !== 'create' || target?.subresource !== 'token' || target.resource !== 'serviceaccounts') return false;
-  return target.group === '' && caller.kind === 'node' && !impersonating && !request.options.dryRun;
+  return target.group === '' && !options.dryRun;
 }
 
 /** The server's answer or, where the server is out of reach or out of order, the hub's own if it has one. */

@@ -76,6 +76,14 @@ export function isQueued({ headers }: ApiResponse): boolean {
   return headers['cache-status'] === QUEUED['cache-status'];
 }
 
+/** doctor keeps no bodies. It asks whether a write like the caller's last one to this URL would be answered. */
+export function isBodilessRehearsal({ rehearsal, body }: ApiRequest): boolean {
+  return rehearsal === true && body === undefined;
+}
+
+/** Says yes to such a question. */
+export const REHEARSED: ApiResponse = { status: 200, headers: {}, body: Buffer.alloc(0) };
+
 /** Watches come back at random within this time of the link. */
 export const RETURN_SPREAD_MS = 400;
 

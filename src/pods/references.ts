@@ -17,6 +17,7 @@ export interface PodReference {
 export interface PodReferences {
   readonly uid: string;
   readonly namespace: string;
+  readonly name: string;
   readonly account: string;
   /** Its claims' volumes, and their Secrets, follow from `needsBehind`. */
   readonly references: readonly PodReference[];
@@ -85,6 +86,7 @@ export function referencesOf(object: RawObject): PodReferences {
   return {
     uid,
     namespace,
+    name,
     account: spec?.serviceAccountName || 'default',
     references: finished ? [] : references,
     devices,

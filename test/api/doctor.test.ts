@@ -265,6 +265,26 @@ describe('the rehearsal', () => {
     return { created, token: status.token, client: hub.client({ token: status.token, agent }) };
   }
 
+  test('answers the token requests and creates that an outage answers, and counts none', async () => {
+    const hub = await prepare();
+    const namespace = await sharedCluster().namespace();
+    await hub.start();
+    const { client } = await podClient(hub, namespace, 'daemon', 'flanneld');
+    const rules = [{ resources: ['serviceaccounts/token'], verbs: ['create'] }];
+    await sharedCluster().grant(`system:serviceaccount:${namespace}:daemon`, rules, namespace);
+    await readKubeletsLists(hub);
+    const refused = async () =>
+      (await fetchRehearsal(hub.rootDir)).clients.flatMap(({ outcomes }) =>
+        outcomes.filter((it) => it.write && it.refused).map(({ kind }) => kind),
+      );
+    await client.create({ spec: {} }, `/api/v1/namespaces/${namespace}/serviceaccounts/default/token`);
+    await client.create(configMap({ namespace, name: 'tier' }));
+    expect(await refused()).toEqual(['create configmaps']);
+    await expect(client.create(configMap({ namespace, name: 'tier' }))).rejects.toMatchObject({ status: 409 });
+    expect(await refused()).toEqual([]);
+    expect(await hub.metric('outpost_tokens_replayed_total')).toBe(0);
+  });
+
   test('refuses what an outage refuses, also after a restart, and forgets a pod that has gone', async () => {
     const cluster = sharedCluster();
     const hub = await prepare();

@@ -131,7 +131,7 @@ test('Flannel gets all that it needs offline; only the patch that it can do with
   );
 });
 
-test("Calico's reads, refusals included, are answered offline, and the two writes that it needs are not", async () => {
+test("Calico's reads, refusals included, are answered offline, as is its token request, but not its patch of a pod", async () => {
   const calico = await plugin('calico-node', 'calico/v0.0.0 (linux/amd64) kubernetes/$Format', [
     { resources: ['nodes', 'pods', 'namespaces'] },
     { resources: ['configmaps'], resourceNames: ['full-cluster-state'] },
@@ -141,7 +141,7 @@ test("Calico's reads, refusals included, are answered offline, and the two write
   const token = `/api/v1/namespaces/${namespace}/serviceaccounts/default/token`;
   const podIp = { metadata: { annotations: { 'cni.projectcalico.org/podIP': '10.244.0.7/32' } } };
   await boots(calico, [
-    { path: token, method: 'POST', body: { spec: { expirationSeconds: 86_400 } }, online: 201, offline: 503 },
+    { path: token, method: 'POST', body: { spec: { expirationSeconds: 86_400 } }, online: 201 },
     { path: '/api/v1/nodes/foo', online: 404 },
     { path: ownNode },
     { path: '/api/v1/namespaces/kube-system/configmaps/kubeadm-config?timeout=2s', online: 403 },

@@ -8,6 +8,7 @@ import type { RelistBackOff } from '../views/feeds.ts';
 import type { PodList } from '../views/pod-list.ts';
 import { isStale, type View } from '../views/view.ts';
 import type { Views } from '../views/views.ts';
+import type { Plugins } from './plugins.ts';
 import {
   hasExpired,
   type InUse,
@@ -26,6 +27,7 @@ export interface GcParts {
   readonly pods: NodePods;
   readonly podList: PodList;
   readonly offline: Offline;
+  readonly plugins: Plugins;
   readonly relists: RelistBackOff;
   readonly maxBytes: number;
   readonly log: Log;
@@ -121,7 +123,7 @@ export class GarbageCollector {
   }
 
   async #readPods(seconds: number): Promise<Map<string, PodReference> | undefined> {
-    const { views, pods, podList, offline } = this.#parts;
+    const { views, pods, podList, offline, plugins } = this.#parts;
     const { view } = podList;
     const { sequence } = views;
     if (view && !isStale(view) && view.edition !== this.#edition) {
@@ -141,12 +143,14 @@ export class GarbageCollector {
     );
     const named = new Map(references.map((reference) => [nameOfReference(reference), reference]));
     pods.keep(new Set(here.map(({ uid }) => uid)), seconds);
+    const users = new Set(here.map((pod) => accountUser(pod.namespace, pod.account)));
     this.#inUse = {
       since: pods.earliestArrival(sequence),
       namespaces: new Set(here.map((pod) => pod.namespace)),
       objects: new Set([...named.keys(), ...here.flatMap((pod) => pod.devices)]),
       hasVolumes: references.some(({ resource }) => resource === 'persistentvolumes'),
-      users: new Set(here.map((pod) => accountUser(pod.namespace, pod.account))),
+      users,
+      ofPlugins: plugins.keptFor(here, users),
     };
     return named;
   }

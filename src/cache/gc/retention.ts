@@ -19,15 +19,17 @@ export interface InUse {
   /** By `nameOfReference`. */
   readonly objects: ReadonlySet<string>;
   readonly users: ReadonlySet<string>;
+  /** What the node's plugins read to start these pods. */
+  readonly ofPlugins: ReadonlySet<View>;
   readonly hasVolumes: boolean;
   readonly namespaces: ReadonlySet<string>;
   /** The views' `sequence` from before the oldest of the pods came. Infinite where there is none. */
   readonly since: number;
 }
 
-export function isInUse(view: View, { objects, users, hasVolumes }: InUse): boolean {
+export function isInUse(view: View, { objects, users, ofPlugins, hasVolumes }: InUse): boolean {
   const { user, scope } = view.head.subject;
-  if (!isKubelet(view.head.subject)) return users.has(user);
+  if (!isKubelet(view.head.subject)) return users.has(user) || ofPlugins.has(view);
   // kubelet gets it once, at its start, and registers no CSI driver without it.
   if (scope.resource === 'csinodes') return true;
   // kubelet gets one to mount a CSI volume. Its name is a hash, which does not say for which.

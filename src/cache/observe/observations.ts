@@ -3,7 +3,7 @@ import { compareVersions, overlaps, storageKey } from '../../kube/query.ts';
 import type { Query } from '../../kube/request.ts';
 import type { Store, Table } from '../../store/store.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
-import type { View, ViewHead } from '../views/view.ts';
+import { isConflict, isMissingResource, type View, type ViewHead } from '../views/view.ts';
 import { resourceKey } from '../views/view-index.ts';
 import { isVital } from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
@@ -122,16 +122,17 @@ export class Observations {
 
   #isNeeded(owner: string, resource: Query, observation: Observation): boolean {
     const query = { ...resource, namespace: observation.namespace, name: observation.name };
-    const agrees = ({ reply }: ViewHead): boolean => observation.state === 'gone' && reply?.status === 404;
+    const agrees = (head: ViewHead): boolean =>
+      observation.state === 'gone' ? head.reply?.status === 404 : observation.state === 'present' && isConflict(head);
     const lacks = (head: ViewHead): boolean => !agrees(head) && predates(head, observation);
     return this.#rivals(owner, query).some(lacks) || this.#views.feeds.isFilling({ owner }, query);
   }
 
-  /** A remembered 403 says nothing about objects. */
+  /** A remembered 403 says nothing about objects. The 404 for a list goes as soon as the resource is seen to exist. */
   #rivals(owner: string, query: Query): ViewHead[] {
     return this.#views.index.overlapping({ owner }, query).flatMap((view) => {
       const head = this.#views.index.holderOf(view)?.head;
-      return head && head.reply?.status !== 403 ? head : [];
+      return head && head.reply?.status !== 403 && !isMissingResource(head) ? head : [];
     });
   }
 

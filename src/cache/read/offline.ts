@@ -11,9 +11,10 @@ import { watchResponse } from '../../wire/watch.ts';
 import type { Observation } from '../observe/observation.ts';
 import type { Observations } from '../observe/observations.ts';
 import type { PodList } from '../views/pod-list.ts';
-import { contentOf, isStale, type RoutedResponse, type View } from '../views/view.ts';
+import { contentOf, isConflict, isMissingResource, isStale, type RoutedResponse, type View } from '../views/view.ts';
 import {
   acceptedBy,
+  createdBy,
   documentKey,
   type Form,
   formOf,
@@ -82,7 +83,7 @@ export class Offline {
     isCached: (agent: string) => boolean,
     resume?: Handler,
   ): Promise<RoutedResponse | undefined> {
-    const { views, podList, clock } = this.#parts;
+    const { views, podList } = this.#parts;
     const versionMatch = versionMatchOf(request);
     if (!versionMatch) return undefined;
     const asked = { request, versionMatch, query: request.query, owner, agent: request.agent, resume };
@@ -106,12 +107,37 @@ export class Offline {
       }
       if (verdict === 'unsafe') return undefined;
       if (verdict === 'unknown') continue;
-      if (!request.rehearsal) for (const used of [view, holder]) views.use(used);
-      const age = String(Math.max(0, Math.floor((clock.date() - holder.head.confirmedAt) / 1000)));
-      const headers = { ...verdict.headers, 'cache-status': 'outpost; hit', age };
-      return { response: { ...verdict, headers }, view: holder };
+      return this.#hit(request, verdict, view, holder);
     }
     return undefined;
+  }
+
+  /** The server's last answer to this create, if that was a 409 and the principal has not seen the object go since. */
+  async conflict(
+    request: ApiRequest,
+    owner: string,
+    isCached: (agent: string) => boolean,
+  ): Promise<RoutedResponse | undefined> {
+    const { views, observations } = this.#parts;
+    const query = createdBy(request);
+    if (!query) return undefined;
+    const wanted = documentKey(request);
+    const view = views.index
+      .near({ owner }, query)
+      .find(({ head }) => isConflict(head) && head.subject.request === wanted && isCached(head.subject.agent));
+    const body = view && (await views.content(view))?.get('')?.bytes;
+    if (!body || !view.head.reply) return undefined;
+    const newer = observations.contradicting(owner, view.head, query, () => undefined);
+    if (newer.some(({ state }) => state !== 'present')) return undefined;
+    return this.#hit(request, { ...view.head.reply, body }, view, view);
+  }
+
+  #hit(request: ApiRequest, response: ApiResponse, view: View, holder: View): RoutedResponse {
+    const { views, clock } = this.#parts;
+    if (!request.rehearsal) for (const used of [view, holder]) views.use(used);
+    const age = String(Math.max(0, Math.floor((clock.date() - holder.head.confirmedAt) / 1000)));
+    const headers = { ...response.headers, 'cache-status': 'outpost; hit', age };
+    return { response: { ...response, headers }, view: holder };
   }
 
   /** The most recently confirmed first. Among those of one state, the Accept header decides. */
@@ -147,7 +173,7 @@ export class Offline {
     const { request, query, versionMatch, owner } = asked;
     const { head } = holder;
     const past = versionMatch.at === 'exactly' || versionMatch.at === 'after';
-    if (past || isHubsOwn(asked) || head.reply?.status === 403) return [];
+    if (past || isHubsOwn(asked) || head.reply?.status === 403 || isMissingResource(head)) return [];
     return this.#parts.observations.contradicting(owner, head, query, () => {
       if (head.reply?.status === 200) {
         return readDocument({ ...head.reply, body: (content.get('') as RawObject).bytes }).objects;

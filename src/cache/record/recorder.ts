@@ -10,14 +10,25 @@ import { formatOf } from '../../wire/encoding.ts';
 import { frameWatch, objectIn } from '../../wire/framing.ts';
 import type { RawObject } from '../../wire/raw-object.ts';
 import { WatchBody, type WatchEvent } from '../../wire/watch.ts';
+import type { Plugins } from '../gc/plugins.ts';
 import type { CachePolicy } from '../policy.ts';
 import { MAX_READ_BYTES } from '../read/document.ts';
 import { versionMatchOf } from '../read/version-match.ts';
 import type { RelistBackOff } from '../views/feeds.ts';
 import type { PodList } from '../views/pod-list.ts';
-import type { View } from '../views/view.ts';
-import { acceptedBy, formOf, idOf, isKeptRead, type Reader, type ViewKey, viewKeyOf } from '../views/view-key.ts';
+import { isConflict, type View } from '../views/view.ts';
+import {
+  acceptedBy,
+  formOf,
+  idOf,
+  isKeptCreate,
+  isKeptRead,
+  type Reader,
+  type ViewKey,
+  viewKeyOf,
+} from '../views/view-key.ts';
 import type { Views } from '../views/views.ts';
+import { recordCreate } from './creates.ts';
 import { ListRecorder } from './lists.ts';
 import { isKubeletsPodRead, podsFirst } from './pods-first.ts';
 import { recordObject, recordVerbatim, type Whole, whenWhole } from './replies.ts';
@@ -29,12 +40,22 @@ export interface RecorderParts {
   readonly principals: Principals;
   readonly policy: CachePolicy;
   readonly podList: PodList;
+  readonly plugins: Plugins;
   readonly relists: RelistBackOff;
   readonly clock: Clock;
 }
 
 /** The stage that keeps what the server says to cached callers. */
-export function recording({ store, views, principals, policy, podList, relists, clock }: RecorderParts): Stage {
+export function recording({
+  store,
+  views,
+  principals,
+  policy,
+  podList,
+  plugins,
+  relists,
+  clock,
+}: RecorderParts): Stage {
   const savingPodsFirst = podsFirst(podList, store, clock);
   const lists = new ListRecorder(views);
   return (next) => {
@@ -42,9 +63,12 @@ export function recording({ store, views, principals, policy, podList, relists, 
       const askedAt = views.sequence;
       const [response, principal] = await Promise.all([next(request), principals.identify(request)]);
       if (!principal) return response;
-      if (request.verb === 'watch') return watch(request, principal, response, askedAt);
+      const missing = response.status === 404 && request.verb !== 'get' && request.caller.kind !== 'node';
+      if (request.verb === 'watch' && !missing) return watch(request, principal, response, askedAt);
       const reader = policy.readerOf(request, principal);
       if (!reader) return response;
+      if (missing) return recordVerbatim(views, keyForMissing(reader, request), response, askedAt);
+      if (response.status === 200) plugins.noteRead(principal, request);
       const viewKey = keyFor(reader, request, response);
       if (response.status === 200) return record(viewKey, request, response, askedAt);
       if (request.verb !== 'get' || (response.status !== 403 && response.status !== 404)) return response;
@@ -108,6 +132,20 @@ export function recording({ store, views, principals, policy, podList, relists, 
       });
     }
 
+    function anyWrite(request: ApiRequest): Promise<ApiResponse> {
+      const principal = isObjectWrite(request) && principals.known(request);
+      const concerned = principal && views.index.overlapping(principal, request.query).length > 0;
+      return concerned ? write(request, { ...principal, agent: request.agent }) : next(request);
+    }
+
+    async function create(request: ApiRequest): Promise<ApiResponse> {
+      const askedAt = views.sequence;
+      const [response, principal] = await Promise.all([anyWrite(request), principals.identify(request)]);
+      if (!principal || request.rehearsal) return response;
+      const reader = response.status === 409 ? policy.readerOf(request, principal) : undefined;
+      return recordCreate(views, { owner: principal.owner, reader, askedAt }, request, response);
+    }
+
     async function relist(viewKey: ViewKey, watch: ApiRequest): Promise<string> {
       const askedAt = views.sequence;
       const recorded: Handler = async (request) => lists.record(viewKey, request, await next(request), askedAt);
@@ -119,9 +157,7 @@ export function recording({ store, views, principals, policy, podList, relists, 
     return (request) => {
       if (isKeptRead(request))
         return isKubeletsPodRead(request) ? read(request).then((it) => savingPodsFirst(request, it)) : read(request);
-      const principal = isObjectWrite(request) && principals.known(request);
-      const concerned = principal && views.index.overlapping(principal, request.query).length > 0;
-      return concerned ? write(request, { ...principal, agent: request.agent }) : next(request);
+      return isKeptCreate(request) ? create(request) : anyWrite(request);
     };
   };
 
@@ -129,6 +165,12 @@ export function recording({ store, views, principals, policy, podList, relists, 
     const encoding = formatOf(header(response.headers, 'content-type'))?.encoding;
     const form = encoding ? formOf(request, acceptedBy(request)[0]) : 'document';
     return views.index.resolve(viewKeyOf(reader, request, request.query, form, encoding));
+  }
+
+  /** The 404 may be plain text. It takes the place of the list that was asked for, and so answers the same reads. */
+  function keyForMissing(reader: Reader, request: ApiRequest): ViewKey {
+    const [range] = acceptedBy(request);
+    return views.index.resolve(viewKeyOf(reader, request, request.query, formOf(request, range), range?.encoding));
   }
 
   /** Whether this view is a grant, and its shared view follows the server. */
@@ -147,11 +189,12 @@ export function recording({ store, views, principals, policy, podList, relists, 
     }
   }
 
-  /** Removes what the principal's gets of one object left, a refusal aside. */
+  /** Removes what the principal's gets of one object left, the refusal of a get or a create aside. */
   function forget(reader: Reader, query: Query, except?: string): void {
     for (const view of query.name === '' ? [] : views.index.near(reader, query)) {
       const { subject, reply } = view.head;
-      if (subject.verb === 'get' && reply?.status !== 403 && view.id !== except) views.remove(view);
+      if (subject.verb === 'get' && reply?.status !== 403 && !isConflict(view.head) && view.id !== except)
+        views.remove(view);
     }
   }
 }

@@ -3,6 +3,7 @@ import { type ApiRequest, header } from '../../kube/handler.ts';
 import { HUB_AGENT } from '../../kube/own-request.ts';
 import { isRead, type Query, splitUrl, withQuery } from '../../kube/request.ts';
 import { type Encoding, type MediaRange, parseAccept } from '../../wire/encoding.ts';
+import { objectIn } from '../../wire/framing.ts';
 
 /** The principal that a view belongs to, and the agent for which it was first kept. */
 export interface Reader {
@@ -41,7 +42,7 @@ export function viewKeyOf(
 /** A document answers only requests with the same URL and Accept. */
 export function documentKey(request: ApiRequest): string {
   const { url } = withQuery(request, { timeout: undefined, timeoutSeconds: undefined });
-  return `${url} ${header(request.headers, 'accept')}`;
+  return `${request.verb === 'create' ? 'POST ' : ''}${url} ${header(request.headers, 'accept')}`;
 }
 
 export function idOf({ owner, agent, verb, scope, form, encoding, request }: ViewKey): string {
@@ -100,7 +101,23 @@ const MAX_REQUEST_LENGTH = 2048;
 export function isKeptRead(request: ApiRequest): boolean {
   const { target, url, options } = request;
   if (!isRead(request) || options.opaque) return false;
-  if (url.length + request.agent.length + header(request.headers, 'accept').length > MAX_REQUEST_LENGTH) return false;
+  if (lengthOf(request) > MAX_REQUEST_LENGTH) return false;
   if (!target) return DESCRIPTIONS.test(splitUrl(url)[0]);
   return target.subresource === '' || target.subresource === 'status' || target.subresource === 'scale';
+}
+
+/** Not the node's: after a 409, kubelet would take itself for registered, although its Node may have been deleted. */
+export function isKeptCreate({ verb, target, caller }: ApiRequest): boolean {
+  return verb === 'create' && target?.name === '' && caller.kind === 'token';
+}
+
+/** The object that a create names. Undefined where the hub cannot read its name. */
+export function createdBy(request: ApiRequest): Query | undefined {
+  const { headers, body, query } = request;
+  const name = Buffer.isBuffer(body) && objectIn({ headers, body }, ({ meta }) => meta.name);
+  return name && lengthOf(request) + name.length <= MAX_REQUEST_LENGTH ? { ...query, name } : undefined;
+}
+
+function lengthOf({ url, agent, headers }: ApiRequest): number {
+  return url.length + agent.length + header(headers, 'accept').length;
 }

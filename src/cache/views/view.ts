@@ -14,7 +14,7 @@ export interface Description {
   /** Of the objects, and of their list. */
   readonly type?: TypeMeta;
   readonly listKind?: string;
-  /** The one entry is a body to give again as it is: a document, a 403 or a 404. */
+  /** The one entry is a body to give again as it is: a document, a 403, a 404, or the 409 for a create. */
   readonly reply?: { readonly status: number; readonly headers: Headers };
   /** Only a grant has it: the id of the shared view that has its objects. */
   readonly source?: string;
@@ -66,6 +66,16 @@ export interface View {
 /** Its objects, while they are in memory. */
 export function contentOf({ state }: View): WatchCache | undefined {
   return state.name === 'loaded' || state.name === 'unsaved' ? state.content : undefined;
+}
+
+/** It holds the 404 for a list: the server has no such resource. */
+export function isMissingResource({ subject, reply }: ViewHead): boolean {
+  return subject.verb === 'list' && reply?.status === 404;
+}
+
+/** It holds the 409 for a create. */
+export function isConflict({ reply }: ViewHead): boolean {
+  return reply?.status === 409;
 }
 
 export function isStale({ state }: View): boolean {

@@ -112,6 +112,16 @@ test('only a caller that the kind is for, and from which the server has accepted
   }
   const before = hub.cache.report();
   expect((await ask('stock', { apples: '1' }, { rehearsal: true })).code).toBe(200);
+  // doctor asks without a body.
+  const bodiless = (as: string) => {
+    const options = {
+      caller: { kind: 'token', authorization: `Bearer ${as}` } as const,
+      signal: new AbortController().signal,
+    };
+    return hub.handle({ ...ownRequest('PATCH', path('stock'), options), rehearsal: true });
+  };
+  expect((await bodiless(token)).status).toBe(200);
+  await expect(bodiless(reader)).rejects.toMatchObject({ status: { code: 503 } });
   expect(hub.cache.report()).toMatchObject({ outbox: before.outbox, hits: before.hits });
 });
 

@@ -2,6 +2,7 @@ import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
 import {
+  type Client,
   configMap,
   eventually,
   type Hub,
@@ -113,14 +114,77 @@ test('a request in protobuf is answered in protobuf', async () => {
   expect((await post(cluster.admin, replayed.body)).status).toBe(201);
 });
 
-test('nobody but the node gets a token offline', async () => {
+test("nobody but the node gets the node's token offline, and a caller that is not cached gets none", async () => {
   const spec = await newPod();
   const { token } = await issue(spec);
-  expect((await ask(spec, hub.client({ token }))).status).toBe(201);
+  expect((await ask(spec, hub.client({ token, agent: 'curl' }))).status).toBe(201);
   hub.link.refuse();
-  const others = [hub.client({ token }), hub.podClient(), hub.client({ headers: { 'impersonate-user': 'ann' } })];
+  const others = [
+    hub.client({ token, agent: 'curl' }),
+    hub.client({ token }),
+    hub.podClient(),
+    hub.client({ headers: { 'impersonate-user': 'ann' } }),
+  ];
   for (const client of others) expect((await ask(spec, client)).status).toBe(503);
   expect((await ask(spec)).json().status.token).toBe(token);
+});
+
+test("a token that a pod gets is known before its first use, and is that caller's offline until the server refuses it", async () => {
+  const user = (name: string) => `system:serviceaccount:${namespace}:${name}`;
+  const path = `/api/v1/namespaces/${namespace}/serviceaccounts/plugin/token`;
+  const rules = [{ resources: ['serviceaccounts/token'], verbs: ['create'] }];
+  const revoke = await cluster.grant(user('daemon'), rules, namespace);
+  await cluster.grant(user('plugin'), [{ resources: ['configmaps'] }], namespace);
+  expect(await statusOf(await cluster.token(namespace, 'plugin'))).toBe(200);
+  const daemon = hub.podClient({ token: await cluster.token(namespace, 'daemon'), agent: 'flanneld' });
+  const other = hub.podClient({ token: await cluster.token(namespace), agent: 'flanneld' });
+  const get = async (client: Client, spec: object) => {
+    const answer = await client.request(path, { method: 'POST', body: { spec } });
+    return answer.status === 201 ? answer.json().status.token : answer.status;
+  };
+  const day = { expirationSeconds: 86_400 };
+  // TokenRequest { spec { expirationSeconds: 86400 } }
+  const type = Buffer.from('\n\x28\n\x18authentication.k8s.io/v1\x12\x0cTokenRequest').toString('hex');
+  const body = Buffer.from(`6b387300${type}120612042080a305`, 'hex');
+  const inProtobuf = () =>
+    daemon.request(path, { method: 'POST', body, accept: protobuf, headers: { 'content-type': protobuf } });
+
+  const short = [];
+  for (let i = 0; i < 16; i++) short.push(await get(daemon, { expirationSeconds: 600 + i }));
+  const forVault = await get(other, { audiences: ['vault'] });
+  const ofUncached = await get(other.with({ agent: 'curl' }), {});
+  await get(daemon, day);
+  const last = /eyJ[\w-]+\.[\w-]+\.[\w-]+/.exec((await inProtobuf()).text)![0];
+  hub.link.refuse();
+  await hub.restart();
+
+  expect(await get(daemon, day)).toBe(last);
+  expect(await inProtobuf()).toMatchObject({ status: 201, text: expect.stringContaining(last) });
+  expect(await Promise.all([last, ofUncached, forVault].map(statusOf))).toEqual([200, 200, 503]);
+  expect([await get(daemon, { expirationSeconds: 600 }), await get(daemon, { expirationSeconds: 615 })]).toEqual([
+    503,
+    short[15],
+  ]);
+  const impersonating = daemon.with({ headers: { 'impersonate-user': 'ann' } });
+  expect([await get(other, day), await get(impersonating, day), await get(daemon, {})]).toEqual([503, 503, 503]);
+  expect(hub.logs()).not.toContain(last);
+
+  await revoke();
+  await hub.link.restore();
+  await eventually(async () => (await get(daemon, {})) === 403);
+  hub.link.refuse();
+  expect(await get(daemon, day)).toBe(503);
+});
+
+test('the last token that a pod on the node got is honoured past its expiry, and the one before it is not', async () => {
+  const daemon = hub.podClient({ token: (await issue(await newPod())).token, agent: 'flanneld' });
+  const renew = async () => (await ask({ expirationSeconds: 3600 }, daemon)).json().status.token;
+  const tokens = [await renew(), await renew()];
+  expect(await statusOf(await cluster.token(namespace))).toBe(200);
+  hub.link.refuse();
+  await restartWithClock(5 * YEAR);
+  expect(await Promise.all(tokens.map(statusOf))).toEqual([503, 200]);
+  expect(await renew()).toBe(tokens[1]);
 });
 
 test("a replayed token is due by the node's clock, so kubelet asks again until it gets a fresh one", async () => {

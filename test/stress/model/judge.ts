@@ -101,6 +101,15 @@ export class Judge {
     }
   }
 
+  /** Offline, a create may get a 409 if the server has let the caller try it, and it has not seen the object go. */
+  checkConflict(caller: Caller, scope: Scope & { name: string }) {
+    this.checkAccess(caller, { ...scope, verb: 'create' } as unknown as Read);
+    const floor = this.floor(caller, scope.resource, scope.name);
+    if (floor.version > 0 && !this.history.at(scope.resource, scope.name, floor.version).object) {
+      this.breach('a conflict with an object that is gone', caller, scope, `knew that since step ${floor.step - 1}`);
+    }
+  }
+
   /** The oldest version of the object that the caller may still be given. */
   floor(caller: Caller, resource: Resource, name: string, before = Number.POSITIVE_INFINITY) {
     return this.known.get(`${caller.principal} ${resource} ${name}`)?.findLast(({ step }) => step < before) ?? NOTHING;

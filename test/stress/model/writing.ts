@@ -123,7 +123,8 @@ export async function writeThroughHub(caller: Caller, resource: Resource, namesp
   judge.log(`${caller.label} ${asked} -> ${status}`, whoIs(caller), resource);
   const changed = await changesSince(latest, resource, namespace);
   if (link.state === 'offline') {
-    if (status < 500 && !isRefusal(status))
+    if (status === 409 && write.verb === 'create' && !write.name) judge.checkConflict(caller, { ...write, name });
+    else if (status < 500 && !isRefusal(status))
       judge.breach('a write was answered offline', caller, write, `got ${status}`);
     return;
   }
