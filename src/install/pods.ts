@@ -4,7 +4,7 @@ import type { Lease } from 'kubernetes-types/coordination/v1.d.ts';
 import type { ConfigMap, Container, Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
 import { pinsIn } from '../host/credentials/bootstrap.ts';
 import type { Handler } from '../kube/handler.ts';
-import { callJson } from '../kube/own-request.ts';
+import { annotateNode, callJson } from '../kube/own-request.ts';
 import { type Changes, readIfPresent } from './changes.ts';
 import { stopPod } from './hooks.ts';
 import type { RunningContainer, Runtime } from './runtime.ts';
@@ -35,12 +35,8 @@ export class KubeletView {
     return this.get(`/api/v1/nodes/${encodeURIComponent(this.#nodeName)}`);
   }
 
-  unannotate(key: string): Promise<Node> {
-    return callJson(this.#handle, 'PATCH', `/api/v1/nodes/${encodeURIComponent(this.#nodeName)}`, {
-      signal: AbortSignal.timeout(ANSWER_MS),
-      headers: { 'content-type': 'application/merge-patch+json' },
-      json: { metadata: { annotations: { [key]: null } } },
-    });
+  unannotate(key: string): Promise<unknown> {
+    return annotateNode(this.#handle, this.#nodeName, { [key]: null });
   }
 
   async leaseVersion(): Promise<string | undefined> {

@@ -1,6 +1,7 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
+import { MISSED_PEERS_ANNOTATION } from '../kube/site.ts';
 import type { Changes } from './changes.ts';
 import { installedUnits } from './hub-service.ts';
 import { cacheFiles, type Installation, namesEndpoint, removeInterface } from './installation.ts';
@@ -114,7 +115,7 @@ async function removeHub(installation: Installation, changes: Changes): Promise<
   if (units.length > 0) await changes.systemctl('disable', '--now', ...units);
   if (installation.interfaceName)
     await changes.make(`remove the interface ${installation.interfaceName}`, () => removeInterface(installation));
-  await removeVerdict(installation, changes);
+  await removeAnnotations(installation, changes);
   const state = [...cacheFiles(installation), join(installation.rootDir, 'doctor.sock')];
   const unitFiles = [HUB_UNIT_FILE, DOWNGRADE_DROP_IN, HUB_SOCKET_FILE, REJOIN_UNIT_FILE];
   const settings = [HUB_KUBECONFIG, KUBELET_FLAGS_FILE, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE];
@@ -126,15 +127,19 @@ async function removeHub(installation: Installation, changes: Changes): Promise<
   );
 }
 
-/** Nothing would keep it true. With --force the server may be out of reach, which must not stop the rest. */
-async function removeVerdict(installation: Installation, changes: Changes): Promise<void> {
+/** Nothing would keep them true. With --force the server may be out of reach, which must not stop the rest. */
+async function removeAnnotations(installation: Installation, changes: Changes): Promise<void> {
+  const keys = [VERDICT_ANNOTATION, MISSED_PEERS_ANNOTATION];
   try {
     const view = await installation.direct();
-    if ((await view.node()).metadata?.annotations?.[VERDICT_ANNOTATION] === undefined) return;
-    await changes.make(`remove the Node's annotation ${VERDICT_ANNOTATION}`, () => view.unannotate(VERDICT_ANNOTATION));
+    const { annotations = {} } = (await view.node()).metadata ?? {};
+    for (const key of keys.filter((it) => it in annotations))
+      await changes.make(`remove the Node's annotation ${key}`, () => view.unannotate(key));
   } catch (error) {
-    const fix = `kubectl annotate node NAME ${VERDICT_ANNOTATION}-`;
-    changes.say(`If the Node has the hub's verdict, it stays (${(error as Error).message}). \`${fix}\` removes it.`);
+    const fix = `kubectl annotate node NAME ${keys.map((key) => `${key}-`).join(' ')}`;
+    changes.say(
+      `If the Node has the hub's annotations, they stay (${(error as Error).message}). \`${fix}\` removes them.`,
+    );
   }
 }
 

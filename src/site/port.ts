@@ -18,6 +18,7 @@ export const PORT_LIMITS = {
 };
 const SWEEP_MS = 45_000;
 const RETRY_LISTEN_MS = 2000;
+const CALL_BACK_MS = 2000;
 const LOG_EACH_MS = 600_000;
 
 /** A request of another hub. */
@@ -148,7 +149,7 @@ export class SitePort {
       clearTimeout(timer);
       try {
         const identity = trust.identify(socket);
-        if (!admits(identity.name)) throw new Error(`${identity.name} is not in this site's roster`);
+        if (!admits(identity.name)) return this.#dropStranger(raw, identity.name);
         if (socket.alpnProtocol !== 'h2') throw new Error('it does not speak HTTP/2');
         if (this.#proven.size >= PORT_LIMITS.connections.all) throw new Error('too many hubs are connected');
         this.#forget(raw);
@@ -175,6 +176,16 @@ export class SitePort {
       });
     });
     this.#http2.emit('connection', Object.assign(socket, { secureConnecting: false }));
+  }
+
+  /** A peer that is given by its address has no name until this hub has called it in turn, so the log waits for that. */
+  #dropStranger(socket: Socket, node: string): void {
+    const address = this.#unproven.get(socket) ?? '';
+    const log = (): unknown =>
+      this.#options.admits(node) || this.refuse(address, `${node} is not in this site's roster`);
+    setTimeout(log, CALL_BACK_MS).unref();
+    this.#forget(socket);
+    socket.destroy();
   }
 
   #drop(socket: Socket, why: string): void {
