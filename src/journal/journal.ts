@@ -39,7 +39,7 @@ export class Journal implements Observable<JournalReport> {
   readonly #dropped = new Tally('reason');
   /** The losses that have been logged since an outbox was last emptied. */
   readonly #logged = new Set<Loss>();
-  /** A write has left an outbox, or the link has changed. */
+  /** An outbox has released an author, or the link has changed. */
   readonly #progress = new Notifier();
   readonly #stopListening: () => void;
   #delivered = 0;
@@ -49,6 +49,7 @@ export class Journal implements Observable<JournalReport> {
     this.#parts = parts;
     this.#outboxes = kinds.map((kind) => {
       const outbox: Outbox = new Outbox(kind, parts, (outcome) => this.#count(outbox, outcome));
+      outbox.released.onChange(() => this.#progress.notify());
       return outbox;
     });
     this.#refusals = new Refusals(store);
@@ -120,7 +121,7 @@ export class Journal implements Observable<JournalReport> {
   /** The authors whose requests wait for their writes. Offline nothing waits. */
   #heldAuthors(): string[] {
     if (!this.#parts.link.online) return [];
-    return this.#outboxes.flatMap(({ kind, queue }) => (kind.holdsAuthor ? queue.owners() : []));
+    return this.#outboxes.flatMap(({ heldAuthors }) => heldAuthors);
   }
 
   #mayHold(request: ApiRequest): boolean {
@@ -152,7 +153,6 @@ export class Journal implements Observable<JournalReport> {
       if (!this.#logged.has(loss)) log.warn({ kind, reason: loss, status: left?.status }, 'dropping queued writes');
       this.#logged.add(loss);
     } else this.#delivered++;
-    this.#progress.notify();
     if (!left || queue.size > 0) return;
     this.#logged.clear();
     log.info({ kind, delivered: this.#delivered }, 'the outbox is empty again');

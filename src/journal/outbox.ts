@@ -1,5 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import type { Principal } from '../auth/principal.ts';
+import { Notifier } from '../base/notifier.ts';
 import { type ApiRequest, type ApiResponse, type Handler, QUEUED, statusResponse } from '../kube/handler.ts';
 import { callJson } from '../kube/own-request.ts';
 import { parseRequestInfo, pathOf, type Target } from '../kube/request.ts';
@@ -32,11 +33,16 @@ export class Outbox {
   readonly kind: WriteKind;
   readonly queue: WriteQueue;
   readonly replayer: Replayer;
+  /** `heldAuthors` may have lost one. */
+  readonly released = new Notifier();
   readonly #parts: JournalParts;
   readonly #authors: Authors;
   readonly #report: (outcome: Outcome) => void;
   /** The latest creates that the server took, by principal and path. Their repeats come as patches. */
   readonly #originals = new LRUCache<string, QueuedWrite>({ max: MAX_ORIGINALS });
+
+  /** The writes that have left the queue and may still be on disk, where a crash would bring them back. */
+  readonly #leaving = new Set<QueueEntry>();
 
   constructor(kind: WriteKind, parts: JournalParts, report: (outcome: Outcome) => void) {
     const { store, principals, cache, server, link } = parts;
@@ -52,6 +58,11 @@ export class Outbox {
         deliver(kind, entry, { server, record: cache.record, caller: this.queue.callerOf(entry.owner), signal }),
       settled: this.#settled.bind(this),
     });
+  }
+
+  /** The authors whose other requests wait. A write that came back after a crash must not undo a later one. */
+  get heldAuthors(): string[] {
+    return this.kind.holdsAuthor ? [...this.queue.owners(), ...Array.from(this.#leaving, ({ owner }) => owner)] : [];
   }
 
   /** This principal has a token that may be newer than the one that its writes wait with. */
@@ -153,5 +164,12 @@ export class Outbox {
     const { method, url } = entry.letter;
     this.#authors.answered(entry.owner, parseRequestInfo(method, url).target as Target, status);
     this.#report({ loss, left: { entry, status } });
+    if (!this.kind.holdsAuthor) return;
+    this.#leaving.add(entry);
+    const gone = (): void => {
+      this.#leaving.delete(entry);
+      this.released.notify();
+    };
+    this.#parts.store.flushVital().then(gone, gone);
   }
 }

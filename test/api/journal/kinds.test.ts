@@ -1,4 +1,4 @@
-import { afterEach, beforeEach, expect, test } from '@jest/globals';
+import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { queuedWriteOf, type WriteKind } from '../../../src/journal/kind.ts';
 import { events } from '../../../src/journal/kinds/events.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
@@ -146,6 +146,21 @@ test("the author's requests wait for the delivery, under a new token too, and ar
   expect((await hub.ask('/version')).status).toBe(200);
   release();
   for (const answer of await Promise.all(held)) expect(answer.data).toEqual({ apples: '8' });
+});
+
+test("the author's requests wait until a crash could no longer repeat the delivery", async () => {
+  hub.setOnline(false);
+  await ask('stock', { apples: '8' });
+  let save = () => {};
+  jest.spyOn(hub.cache.store, 'flushVital').mockReturnValueOnce(new Promise((resolve) => (save = resolve)));
+  hub.setOnline(true);
+  await eventually(() => waiting() === 0);
+  hub.sent.length = 0;
+  const held = ask('stock', { apples: '7' });
+  await hub.ask('/version');
+  expect(hub.sent.map(({ url }) => url)).toEqual(['/version']);
+  save();
+  expect((await held).code).toBe(200);
 });
 
 test('a write that needs its delivery is queued while the link is up', async () => {

@@ -108,6 +108,7 @@ test('a namespace whose webhook hangs holds up no other, and its Events are give
   await jest.advanceTimersByTimeAsync(HOUR);
   expect(writes.report().outbox).toMatchObject({ events: 0, dropped: 100 });
   expect(server.requests).toBeLessThan(250);
+  expect(writes.report().outbox.refused).toHaveLength(16);
 });
 
 test('a namespace whose Events are rate-limited keeps its order, and holds up no other', async () => {
