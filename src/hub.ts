@@ -71,7 +71,7 @@ export interface HubStatus {
   /** Absent where `forwardkubesvctraffic` is off, or the hub's address is on loopback. */
   readonly forwarding?: ForwardingReport;
   readonly filtering: FilteringReport;
-  /** Absent in cloud mode. */
+  /** Absent in cloud mode, unless the hub serves followers. */
   readonly cache?: CacheReport & JournalReport;
   /** Absent where the hub has no peers, leaders or followers. */
   readonly site?: SiteReport;
@@ -208,7 +208,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
     leases: leases?.report(),
     traffic: listeners.report(),
   });
-  // First, so that kube-proxy is never told of the real endpoints in between.
+  // Before the listeners, or kube-proxy would be shown the API server's own endpoints until forwarding is ready.
   await forwarding?.start(listeners);
   await listeners.listen();
   serving.start();
@@ -234,7 +234,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   };
 }
 
-/** All that lets a node work offline. A hub in cloud mode has none of it. */
+/** All that lets a node work offline. A hub in cloud mode has it only to serve followers. */
 function offlineParts(
   options: HubOptions,
   { link, nodeLink, send, resuming }: Upstream,

@@ -74,7 +74,7 @@ export class Principals {
     });
   }
 
-  /** Withdraws a token that the server answers with 401. It goes below whatever answers offline. */
+  /** Withdraws a token that the server answers with 401. This stage goes below all that answer offline. */
   readonly stage: Stage = (next) => (request) => {
     const { caller, target } = request;
     // Behind `proxy` it is another server that answers.
@@ -138,7 +138,7 @@ export class Principals {
     this.#tokenOf(authorization);
   }
 
-  /** The link was back long enough for an expired token to be refused, but not for it to be renewed. */
+  /** Honours an expired token again. The link was back long enough for it to be refused, but not for it to be renewed. */
   reissued(authorization: string): void {
     const key = keyOf(authorization);
     const token = this.#tokens.get(key);
@@ -166,7 +166,10 @@ export class Principals {
     this.#refusedUntil.set(key, this.#clock.now() + REFUSAL_MS);
   }
 
-  /** A record of version 0.1.0 has no UID. The first account to show such a token keeps the views; a namesake gets none. */
+  /**
+   * Version 0.1.0 stored a token's user without its UID, which is filled in here from the token. If two accounts have
+   * had that name, the first to show its token keeps the stored views, and the other gets none.
+   */
   #tokenOf(authorization: string): Token | undefined {
     const key = keyOf(authorization);
     const token = this.#tokens.get(key);

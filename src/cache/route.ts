@@ -65,7 +65,7 @@ export class Router {
     if (response.status === 401 || response.status === 403) permissions.forget(request.caller);
     if (principal && response.status < 300 && response.headers['cache-status'] === undefined)
       forgetMissing(views, principal.owner, request);
-    // A document that is given again tells nothing new.
+    // A stored reply that is given again tells the caller nothing new.
     if (!principal || unobserved || view?.head.reply || (view && response.status !== 200)) return response;
     return observe(observations, principal.owner, request, response, view);
   };
@@ -142,7 +142,7 @@ export class Router {
   }
 }
 
-/** A pod may have made its own connection fail, to get past the server. The node would gain nothing by that. */
+/** Only the node gets the cache after a failed connection. A pod may have caused the failure, to get past the server. */
 function failsNode({ caller, verb }: ApiRequest, error: unknown): boolean {
   return error instanceof ConnectionError && caller.kind === 'node' && verb !== 'watch';
 }

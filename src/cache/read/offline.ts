@@ -61,7 +61,7 @@ export interface OfflineParts {
   readonly podList: PodList;
   readonly link: Link;
   readonly clock: Clock;
-  /** Has a leader fill the view, where one can, until the returned function is called. */
+  /** Keeps filling the view from a leader, if there is one, until the returned function is called. */
   readonly keepFilling?: (view: View) => (() => void) | undefined;
 }
 
@@ -73,7 +73,7 @@ export class Offline {
     this.#parts = parts;
   }
 
-  /** As kubelet would be answered. Watches are not for it. */
+  /** Answers a get or a list as kubelet would be answered. */
   readonly cached: Cached = async (request) => (await this.answer(request, KUBELET.owner, () => true))?.response;
 
   /** From the principal's views under any agent that `isCached` admits. A watch goes on with `resume`. */
@@ -196,7 +196,7 @@ export class Offline {
     const found = content.get(key);
     if (!selection || !reaches(holder.head.resourceVersion, versionMatch)) return 'unknown';
     if (found && selection.includes(key, found)) {
-      // It has been deleted or changed since this view was confirmed.
+      // If a newer view should have the object and does not, it has since been deleted or changed.
       if (lacking.some((newer) => matcher(query, newer)?.(found) !== false)) return 'unsafe';
       const headers = { 'content-type': contentTypeOf(selection.encoding) };
       return { status: 200, headers, body: selection.shape(found).standalone() };

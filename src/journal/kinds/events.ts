@@ -14,7 +14,7 @@ const names = fields<{ metadata?: { name?: string; generateName?: string } }>([
   'metadata.generateName',
 ]);
 
-/** The create or patch of an Event, which its recorder would drop for good after a 503. */
+/** The create or patch of an Event, which client-go would drop for good after a 503. */
 export const events: WriteKind = {
   name: 'events',
   nodeMayAlways: true,
