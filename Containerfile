@@ -1,5 +1,5 @@
 # The image of `outpost controller`. The hub itself runs on the host, not in a container.
-FROM node:22-slim AS build
+FROM node:26-slim AS build
 WORKDIR /build
 COPY package.json package-lock.json ./
 RUN npm ci --ignore-scripts
@@ -8,8 +8,8 @@ COPY filters filters
 COPY src src
 RUN node build.mjs --package
 
-# The controller's libraries are all in the bundle.
-FROM node:22-slim
+# The libraries are all in the bundle.
+FROM node:26-slim
 WORKDIR /opt/outpost
 COPY --from=build /build/package.json ./
 COPY --from=build /build/dist dist

@@ -20,7 +20,7 @@ import { dirname, join } from 'node:path';
 import { parseArgs } from 'node:util';
 
 const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
-const { name, version, dependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
+const { name, version } = JSON.parse(readFileSync('package.json', 'utf8'));
 const FILTER_API = 'src/filtering/api.ts';
 /**
  * Both shell and JavaScript. glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub
@@ -78,9 +78,8 @@ function bundle(entryPoints, options) {
     entryPoints,
     outdir: 'dist',
     bundle: true,
-    external: Object.keys(dependencies),
     platform: 'node',
-    target: 'node20',
+    target: 'node26',
     minify: true,
     legalComments: 'none',
     metafile: true,
@@ -95,7 +94,7 @@ function builtApart(filter, path) {
 
 /**
  * Under `npm install --global GIT_URL`, the install that should fetch the build tools into npm's temporary clone is
- * global too. It fetches none, and puts a link to the clone, which is about to go, in place of the package and its dependencies.
+ * global too. It fetches none, and puts a link to the clone, which is about to go, in place of the package.
  */
 function mendGlobalGitInstall() {
   const prefix = process.env.npm_config_global_prefix;
@@ -103,11 +102,8 @@ function mendGlobalGitInstall() {
   const target = join(prefix, 'lib/node_modules', name);
   if (!existsSync(target) || realpathSync(target) !== process.cwd()) return;
   unlinkSync(target);
-  const fetch = (which) =>
-    execFileSync('npm', ['ci', which, '--global=false', '--prefix=.', '--ignore-scripts', '--no-audit']);
-  fetch('--omit=dev');
-  cpSync('node_modules', join(target, 'node_modules'), { recursive: true });
-  fetch('--include=dev');
+  mkdirSync(target);
+  execFileSync('npm', ['ci', '--include=dev', '--global=false', '--prefix=.', '--ignore-scripts', '--no-audit']);
 }
 
 function writeFilterTypes() {

@@ -72,7 +72,7 @@ export async function reflect(handle: Handler, what: ListWatch, store: Reflector
     }
   }
 
-  for (let failures = 0, before = RETRIES; !signal.aborted; ) {
+  for (let failures = 0, before = RETRIES; !signal.aborted;) {
     let watchedFrom = Infinity;
     let retries = RETRIES;
     try {

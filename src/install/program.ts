@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { existsSync, readdirSync, readFileSync, realpathSync } from 'node:fs';
+import { readdirSync, readFileSync } from 'node:fs';
 import { cp, mkdir, symlink, writeFile } from 'node:fs/promises';
 import { createRequire } from 'node:module';
 import { dirname, join } from 'node:path';
@@ -26,25 +26,10 @@ export function releaseName(): string {
 /** Makes `dir` a copy of this program that needs nothing outside it, but for a Node.js that is only linked to. */
 export async function copyProgram(dir: string, node: 'copy' | 'link'): Promise<void> {
   for (const part of ['package.json', 'dist', 'config']) await copy(join(PACKAGE_DIR, part), join(dir, part));
-  await copyDependencies(PACKAGE_DIR, join(dir, 'node_modules'));
   await mkdir(join(dir, 'bin'));
   await (node === 'copy' ? copy : symlink)(process.execPath, join(dir, 'bin/node'));
   await writeFile(join(dir, 'bin/outpost'), LAUNCHER, { mode: 0o755 });
   await output(join(dir, 'bin/node'), join(dir, 'dist/precompile.js'));
-}
-
-async function copyDependencies(packageDir: string, modulesDir: string): Promise<void> {
-  const manifest = join(packageDir, 'package.json');
-  const { dependencies, optionalDependencies } = JSON.parse(readFileSync(manifest, 'utf8'));
-  for (const name of Object.keys({ ...dependencies, ...optionalDependencies })) {
-    const places = createRequire(manifest).resolve.paths(name) ?? [];
-    const found = places.map((place) => join(place, name)).find(existsSync);
-    // The optional ones are the binaries for other kinds of machine.
-    if (!found && optionalDependencies?.[name]) continue;
-    if (!found) throw new Error(`the package ${name} is missing: install kube-outpost again`);
-    await copy(found, join(modulesDir, name));
-    await copyDependencies(realpathSync(found), modulesDir);
-  }
 }
 
 function copy(from: string, to: string): Promise<void> {

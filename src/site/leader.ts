@@ -119,7 +119,7 @@ export class Leader {
     }
     this.#lists++;
     try {
-      stream.respond({ ':status': 200, 'content-type': headers['content-type'], 'content-encoding': 'gzip' });
+      stream.respond({ ':status': 200, 'content-type': header(headers, 'content-type'), 'content-encoding': 'gzip' });
       const gzip = createGzip().on('data', (chunk: Buffer) => (this.sentBytes += chunk.length));
       const chunks = Buffer.isBuffer(body) ? [body] : body;
       await pipeline(chunks, gzip, stream, { signal: AbortSignal.timeout(LIST_TIMEOUT_MS) });

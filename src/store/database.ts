@@ -1,7 +1,7 @@
 import { accessSync, closeSync, constants, existsSync, openSync, rmSync, statfsSync, statSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync, type StatementSync } from 'node:sqlite';
 import { pathToFileURL } from 'node:url';
-import Sqlite from 'libsql';
 import { makeDirectorySync, renameDurablySync, syncDirectorySync } from '../base/atomic-file.ts';
 import { type Key, loadKey, restoreKey } from './key.ts';
 import type { StoreOptions, TableRecord } from './protocol.ts';
@@ -31,12 +31,6 @@ const SETTINGS = `
 /** Enough for SQLite to begin its log. */
 const ROOM_BYTES = 256 << 10;
 
-/**
- * Connections without locks are never closed. libsql closes a file only when its statements are collected, and that
- * would release the POSIX locks which the next connection holds by then.
- */
-const UNLOCKED: Sqlite.Database[] = [];
-
 type Mode = 'DEFERRED' | 'IMMEDIATE';
 
 export type Shelf = 'records' | 'views' | 'segments' | 'seal';
@@ -55,13 +49,13 @@ export class Database {
   /** This connection made the file. */
   isNew = false;
 
-  #sqlite!: Sqlite.Database;
+  #sqlite!: DatabaseSync;
   #mode: Mode = 'DEFERRED';
   readonly #key: Key;
   readonly #seal: Seal;
   readonly #options: StoreOptions;
   readonly #path: string;
-  readonly #statements = new Map<string, Sqlite.Statement>();
+  readonly #statements = new Map<string, StatementSync>();
   readonly #identity: string;
   /** Why this connection can only read. */
   readonly #readOnly: Error | undefined;
@@ -126,17 +120,19 @@ export class Database {
   }
 
   get(shelf: Shelf, name: string): Buffer | undefined {
-    const [row] = this.#rows<[ArrayBuffer]>(`SELECT CAST(value AS BLOB) FROM ${shelf} WHERE name = ?`, name);
-    return row && this.#seal.open(`${shelf}/${name}`, Buffer.from(row[0]));
+    const [row] = this.#rows<[Uint8Array]>(`SELECT CAST(value AS BLOB) FROM ${shelf} WHERE name = ?`, name);
+    return row && this.#seal.open(`${shelf}/${name}`, row[0]);
   }
 
   /** A damaged value comes as `undefined`. */
   all(shelf: Shelf): [name: string, value: Buffer | undefined][] {
-    const rows = this.#rows<[string, ArrayBuffer]>(`SELECT CAST(name AS BLOB), CAST(value AS BLOB) FROM ${shelf}`);
+    const rows = this.#rows<[Uint8Array | null, Uint8Array]>(
+      `SELECT CAST(name AS BLOB), CAST(value AS BLOB) FROM ${shelf}`,
+    );
     return rows.map(([rawName, value]) => {
       const name = Buffer.from(rawName ?? '').toString();
       try {
-        return [name, this.#seal.open(`${shelf}/${name}`, Buffer.from(value))];
+        return [name, this.#seal.open(`${shelf}/${name}`, value)];
       } catch {
         return [name, undefined];
       }
@@ -145,7 +141,7 @@ export class Database {
 
   put(shelf: Shelf, name: string, value: Buffer): void {
     const sql = `INSERT INTO ${shelf} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value`;
-    this.#statement(sql).run([name, this.#seal.close(`${shelf}/${name}`, value)]);
+    this.#statement(sql).run(name, this.#seal.close(`${shelf}/${name}`, value));
     this.uncommittedBytes += value.length;
   }
 
@@ -157,7 +153,7 @@ export class Database {
 
   /** Removes the names from `first` to `last`. */
   remove(shelf: Shelf, first: string, last: string = first): void {
-    this.#statement(`DELETE FROM ${shelf} WHERE name BETWEEN ? AND ?`).run([first, last]);
+    this.#statement(`DELETE FROM ${shelf} WHERE name BETWEEN ? AND ?`).run(first, last);
   }
 
   /** A transaction that was split and then cut short leaves segments with no view. Their names begin with its name. */
@@ -176,24 +172,20 @@ export class Database {
       return result;
     } catch (error) {
       // After some errors, a full disk among them, SQLite has rolled back by itself.
-      if (this.#sqlite.inTransaction) this.#sqlite.exec('ROLLBACK');
+      if (this.#sqlite.isTransaction) this.#sqlite.exec('ROLLBACK');
       throw error;
     }
   }
 
   /** Commits what the open transaction has done so far, does the work, and begins another like it. */
   interrupt(work: () => void): void {
-    const mode = this.#sqlite.inTransaction ? this.#mode : undefined;
+    const mode = this.#sqlite.isTransaction ? this.#mode : undefined;
     if (mode) this.#sqlite.exec('COMMIT');
     work();
     if (mode) this.#begin(mode);
   }
 
   close(): void {
-    if (this.#readOnly) {
-      UNLOCKED.push(this.#sqlite);
-      return;
-    }
     this.#statements.clear();
     this.#sqlite.close();
   }
@@ -205,7 +197,7 @@ export class Database {
   }
 
   #connect(location: string, settings = ''): void {
-    this.#sqlite = new Sqlite(location);
+    this.#sqlite = new DatabaseSync(location, { returnArrays: true });
     try {
       this.#sqlite.exec(settings + SETTINGS);
       this.#checkFormat(this.#options);
@@ -232,15 +224,14 @@ export class Database {
     }
   }
 
-  #statement(sql: string): Sqlite.Statement {
+  #statement(sql: string): StatementSync {
     const statement = this.#statements.get(sql) ?? this.#sqlite.prepare(sql);
     this.#statements.set(sql, statement);
     return statement;
   }
 
-  /** Select expressions, never bare columns: libsql aborts the process on a value or a declared type that is not UTF-8. */
   #rows<Row>(sql: string, ...values: string[]): Row[] {
-    return this.#statement(sql).raw().all(values) as Row[];
+    return this.#statement(sql).all(...values) as Row[];
   }
 }
 

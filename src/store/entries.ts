@@ -50,7 +50,7 @@ export function packInto(size: number, entries: Iterable<Entry>): Buffer<ArrayBu
 
 export function unpack(packed: Buffer): Entry[] {
   const entries: Entry[] = [];
-  for (let at = 0; at < packed.length; ) {
+  for (let at = 0; at < packed.length;) {
     const change = CHANGES[packed[at] as number] as EntryType;
     const keyEnd = at + HEADER_BYTES + packed.readUInt16BE(at + 1);
     const end = keyEnd + packed.readUInt32BE(at + 3);

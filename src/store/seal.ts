@@ -30,7 +30,7 @@ export class Seal {
     return Buffer.concat([iv, cipher.update(plain), cipher.final(), cipher.getAuthTag()]);
   }
 
-  open(place: string, sealed: Buffer): Buffer {
+  open(place: string, sealed: Uint8Array): Buffer {
     try {
       const decipher = createDecipheriv(CIPHER, this.#key, sealed.subarray(0, IV_BYTES), { authTagLength: TAG_BYTES });
       decipher.setAAD(Buffer.from(place)).setAuthTag(sealed.subarray(-TAG_BYTES));

@@ -108,7 +108,7 @@ export class DiskThread {
       this.#heardAt = this.#clock.now();
       if (reply !== 'progress') this.#answered(reply);
     });
-    worker.on('error', (error) => {
+    worker.on('error', (error: Error) => {
       failure = error;
     });
     worker.on('exit', () => {

@@ -55,7 +55,7 @@ function answer([priority, name, ...args]: Call): void {
   send(reply, buffers);
 }
 
-function send(reply: Reply, buffers?: ArrayBuffer[]): void {
+function send(reply: Reply, buffers: ArrayBuffer[] = []): void {
   reportedAt = SYSTEM_CLOCK.now();
   port.postMessage(reply, buffers);
 }

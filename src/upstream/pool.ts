@@ -142,6 +142,7 @@ function clientOn(socket: TLSSocket, origin: string): Client {
         used = true;
       });
     },
+    allowH2: false,
     keepAliveTimeout: IDLE_MS,
     headersTimeout: 0,
     bodyTimeout: 0,

@@ -92,7 +92,7 @@ class Watch {
   async *#events(first: WatchBody): AsyncGenerator<WatchEvent[]> {
     const life = this.#life;
     try {
-      for (let body: WatchBody | undefined = first; body?.encoding === this.#encoding; ) {
+      for (let body: WatchBody | undefined = first; body?.encoding === this.#encoding;) {
         const openedAt = this.#clock.now();
         let lost = false;
         let refused = false;

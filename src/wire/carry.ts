@@ -38,7 +38,7 @@ export class Carry {
 
   /** For formats that state their sizes: has `split` read what was carried, completed from `chunk`, and then the rest. */
   resume(chunk: Buffer, split: (bytes: Buffer, from: number) => Unfinished | undefined): void {
-    for (let at = 0; at < chunk.length; ) {
+    for (let at = 0; at < chunk.length;) {
       let [bytes, from] = [chunk, at];
       at = this.#size === 0 ? chunk.length : at + this.#needed - this.#size;
       if (this.#size > 0) {

@@ -77,7 +77,7 @@ export class RawObject {
   label(key: string): string | undefined {
     if (this.encoding === 'json' || this.#labels) return own(this.labels, key) as string | undefined;
     const top = new FieldCursor(this.bytes);
-    for (const field = top.find(1) ? top.message() : undefined; field?.find(11); ) {
+    for (const field = top.find(1) ? top.message() : undefined; field?.find(11);) {
       const entry = field.message();
       if (entry.find(1) && entry.is(key)) return entry.find(2) ? entry.string() : '';
     }
@@ -163,7 +163,7 @@ function typeText({ kind, apiVersion }: TypeMeta, then: string): Buffer {
 
 function jsonType(bytes: Buffer): TypeMeta {
   const type = { ...NO_TYPE };
-  for (const member = new JsonCursor(bytes); !(type.kind && type.apiVersion) && member.next(); ) {
+  for (const member = new JsonCursor(bytes); !(type.kind && type.apiVersion) && member.next();) {
     if (member.is('kind')) type.kind = member.string();
     else if (member.is('apiVersion')) type.apiVersion = member.string();
   }
@@ -172,7 +172,7 @@ function jsonType(bytes: Buffer): TypeMeta {
 
 function jsonMeta(bytes: Buffer): Meta {
   const meta = { namespace: '', name: '', uid: '', resourceVersion: '' };
-  for (const member = metadataOf(bytes); member?.next(); ) {
+  for (const member = metadataOf(bytes); member?.next();) {
     if (member.is('name')) meta.name = member.string();
     else if (member.is('namespace')) meta.namespace = member.string();
     else if (member.is('uid')) meta.uid = member.string();
@@ -188,7 +188,7 @@ function jsonMeta(bytes: Buffer): Meta {
 function protobufMeta(bytes: Buffer): Meta {
   const meta = { namespace: '', name: '', uid: '', resourceVersion: '' };
   const top = new FieldCursor(bytes);
-  for (const field = top.find(1) ? top.message() : undefined; field?.next(); ) {
+  for (const field = top.find(1) ? top.message() : undefined; field?.next();) {
     if (field.number === 1) meta.name = field.string();
     else if (field.number === 3) meta.namespace = field.string();
     else if (field.number === 5) meta.uid = field.string();

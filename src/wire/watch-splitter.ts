@@ -89,7 +89,7 @@ class JsonSplitter implements Splitter {
   #event(frame: Buffer, ended: boolean): WatchEvent {
     let type = '';
     let object: RawObject | undefined;
-    for (const member = new JsonCursor(frame); member.next(); ) {
+    for (const member = new JsonCursor(frame); member.next();) {
       if (member.is('type')) type = member.string();
       else if (member.is('object') && frame[member.start] === OPEN_OBJECT) {
         if (member.start === this.#nestedStart) member.end = this.#nestedEnd;
@@ -115,7 +115,7 @@ class ProtobufSplitter implements Splitter {
   }
 
   #split(bytes: Buffer, from: number, events: WatchEvent[]): Unfinished | undefined {
-    for (let at = from; at < bytes.length; ) {
+    for (let at = from; at < bytes.length;) {
       const size = LENGTH_BYTES + (at + LENGTH_BYTES <= bytes.length ? bytes.readUInt32BE(at) : 0);
       if (at + size > bytes.length) return { start: at, size };
       checkSize('an object', size);
@@ -130,7 +130,7 @@ class ProtobufSplitter implements Splitter {
 function protobufEvent(frame: Buffer): WatchEvent {
   let type = '';
   let object: RawObject | undefined;
-  for (const field = new FieldCursor(frame, LENGTH_BYTES); field.next(); ) {
+  for (const field = new FieldCursor(frame, LENGTH_BYTES); field.next();) {
     if (field.number === 1) type = field.string();
     const extension = field.number === 2 ? field.message() : undefined;
     if (!extension?.find(1)) continue;

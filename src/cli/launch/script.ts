@@ -13,7 +13,7 @@ export const COMPILED = `${BUNDLE}.${process.version}-${process.arch}.code`;
 
 /**
  * Runs the bundled program, from its compiled code where there is any, which spares every start the parser's time and
- * memory. Node.js 20 has such a cache only for scripts, so the bundle is one: a function of what a module would have.
+ * memory. Node.js can be handed such a cache only for a script, so the bundle is one: a function of what a module would have.
  */
 export function runProgram(): Script {
   const script = new vm.Script(readFileSync(BUNDLE, 'utf8'), {

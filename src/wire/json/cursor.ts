@@ -117,7 +117,7 @@ function skipString(bytes: Buffer, quote: number): number {
 
 function skipValue(bytes: Buffer, start: number): number {
   let depth = 0;
-  for (let at = start; at < bytes.length; ) {
+  for (let at = start; at < bytes.length;) {
     const byte = bytes[at] as number;
     if (byte === QUOTE) {
       at = skipString(bytes, at);

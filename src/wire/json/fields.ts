@@ -10,7 +10,7 @@ export function readJson(bytes: Buffer, tree: PathTree): Plain {
 /** Stops after `wanted` members, which only the outermost object can afford: nobody needs its end. */
 function readMembers(cursor: JsonCursor, tree: PathTree, wanted = -1): Plain {
   const result: Plain = {};
-  for (let left = wanted; left !== 0 && cursor.next(); ) {
+  for (let left = wanted; left !== 0 && cursor.next();) {
     for (const name of tree.keys()) {
       if (!cursor.is(name)) continue;
       const value = readValue(cursor, tree.get(name));

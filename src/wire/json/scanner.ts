@@ -120,7 +120,7 @@ export class JsonScanner {
     let current = this.#state;
     let depth = this.depth;
     let stop = -1;
-    for (let at = from; at < end; ) {
+    for (let at = from; at < end;) {
       const next = grammar[current + (bytes[at++] as number)] as number;
       if (next > CLOSE) {
         current = next;

@@ -22,7 +22,7 @@ export function openEnvelope(bytes: Buffer, start = 0, end = bytes.length): { ty
   checkMagic(bytes, start, end);
   let type: TypeMeta | undefined;
   let content: Buffer | undefined;
-  for (const field = new FieldCursor(bytes, start + MAGIC.length, end); field.next(); ) {
+  for (const field = new FieldCursor(bytes, start + MAGIC.length, end); field.next();) {
     if (field.number === TYPE_FIELD) type = readType(field.message());
     else if (field.number === CONTENT_FIELD) content = field.content();
   }

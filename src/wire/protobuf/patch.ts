@@ -30,7 +30,7 @@ function patchFields(out: FieldWriter, old: Span, message: Message, before: Plai
   const changes = changesOf(message, before, after);
   let kept = old.start;
   let done = 0;
-  for (const cursor = new FieldCursor(old.bytes, old.start, old.end); cursor.next(); ) {
+  for (const cursor = new FieldCursor(old.bytes, old.start, old.end); cursor.next();) {
     const replaced = changes.some(({ field }) => field.number === cursor.number);
     const due = changes.findLastIndex(({ field }) => field.number <= cursor.number);
     if (!replaced && due < done) continue;
@@ -91,7 +91,7 @@ function writeField(out: FieldWriter, parent: Span, { field, before, after }: Ch
 
 function occurrences({ bytes, start, end }: Span, number: number): Span[] {
   const spans: Span[] = [];
-  for (const cursor = new FieldCursor(bytes, start, end); cursor.find(number); ) {
+  for (const cursor = new FieldCursor(bytes, start, end); cursor.find(number);) {
     spans.push({ bytes, start: cursor.start, end: cursor.end });
   }
   return spans;

@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { afterEach, beforeEach, expect, test } from '@jest/globals';
-import Sqlite from 'libsql';
 import { eventually, type Hub, pod, sharedCluster, startHub, tempDir } from '../../support/index.ts';
 import { namesOf, restartOffline, restoreLink, streaming } from './outage.ts';
 
@@ -114,7 +114,7 @@ test('a pod that comes while the list is being mended after a gap survives a sec
 
 test('a hung disk delays a new pod but does not withhold it', async () => {
   const watch = await listAndWatch();
-  const lock = new Sqlite(join(hub.rootDir, 'cache/cache.db'));
+  const lock = new DatabaseSync(join(hub.rootDir, 'cache/cache.db'));
   lock.exec('PRAGMA busy_timeout = 60000; BEGIN IMMEDIATE');
   const created = await create('new');
   await watch.until(({ type }) => type === 'ADDED');

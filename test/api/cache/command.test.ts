@@ -1,7 +1,7 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { afterAll, beforeAll, expect, test } from '@jest/globals';
-import Sqlite from 'libsql';
 import {
   configMap,
   eventually,
@@ -113,7 +113,7 @@ test('ls says that a reader has no answer once its shared view is gone', async (
 });
 
 test('verify finds a damaged view, which the hub then answers with 503', async () => {
-  new Sqlite(join(hub.rootDir, 'cache/cache.db')).exec("UPDATE segments SET value = CAST(value || 'x' AS BLOB)");
+  new DatabaseSync(join(hub.rootDir, 'cache/cache.db')).exec("UPDATE segments SET value = CAST(value || 'x' AS BLOB)");
   expect(await cache('verify', 'pods')).toMatchObject({
     code: 1,
     stdout: expect.stringMatching(/pods .* damaged\n1 views read, 1 damaged/),

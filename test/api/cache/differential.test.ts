@@ -121,7 +121,7 @@ test('any list inside a view is answered offline with the bytes of the server, a
       if (limit === 0 || encoding === protobuf) return;
 
       const items: unknown[] = [];
-      for (let token: string | undefined = ''; token !== undefined; ) {
+      for (let token: string | undefined = ''; token !== undefined;) {
         const page = `${path}&limit=${limit}&continue=${token}`;
         const [ours, theirs]: any[] = await Promise.all([
           app.json(page, { accept }),

@@ -1,7 +1,7 @@
 import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { afterAll, beforeAll, expect, test } from '@jest/globals';
-import Sqlite from 'libsql';
 import {
   type Client,
   eventually,
@@ -33,7 +33,7 @@ beforeAll(async () => {
   const directory = join(hub.rootDir, 'cache');
   mkdirSync(directory);
   writeFileSync(join(directory, 'key'), key);
-  const file = new Sqlite(join(directory, 'cache.db'));
+  const file = new DatabaseSync(join(directory, 'cache.db'));
   file.exec(readFileSync(new URL('format-1.sql', import.meta.url), 'utf8'));
   file.close();
   hub.link.refuse();

@@ -64,7 +64,7 @@ interface Answer {
 /** Follows a list through its pages. If a later one fails, the earlier ones are all there is. */
 async function ask(client: Client, read: Read, seen: number) {
   const answer: Answer = { status: BROKEN, items: [] };
-  for (let next: string | undefined; next !== ''; ) {
+  for (let next: string | undefined; next !== '';) {
     const response = await open(client, read, seen, next).catch(() => undefined);
     if (!response) break;
     const status = response.statusCode!;

@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { expect, test } from '@jest/globals';
-import Sqlite from 'libsql';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { idOf } from '../../../src/cache/views/view-key.ts';
@@ -61,7 +61,7 @@ test('on a hung disk the check of the views ends, and costs none of them', async
   const all = times(20, (index) => list('node', `${index}`, Buffer.from('small')));
   await eventually(() => store.flush());
   // The store's thread waits five seconds for this lock.
-  const sqlite = new Sqlite(file);
+  const sqlite = new DatabaseSync(file);
   sqlite.exec('PRAGMA busy_timeout = 60000; BEGIN IMMEDIATE');
   views.save(all[0]);
   await expect(store.verify(all[0].id)).rejects.toThrow('the disk does not answer');

@@ -1,9 +1,9 @@
 import { randomBytes } from 'node:crypto';
 import { existsSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
-import Sqlite from 'libsql';
 import { Database } from '../../../src/store/database.ts';
 import { Disk, type Preemption } from '../../../src/store/disk.ts';
 import { type Entry, pack, removes, unpack } from '../../../src/store/entries.ts';
@@ -47,7 +47,7 @@ function open(options: Partial<StoreOptions> = {}, preemption?: Preemption) {
 
 /** Puts everything into the main file, as after a long quiet time. */
 function checkpoint(file: string) {
-  new Sqlite(file).exec('PRAGMA wal_checkpoint(TRUNCATE)');
+  new DatabaseSync(file).exec('PRAGMA wal_checkpoint(TRUNCATE)');
   return readFileSync(file);
 }
 
@@ -192,10 +192,10 @@ test('wherever a write is interrupted, the file holds the view as it was before 
 test('segments that a crash left without their view are removed once the store is idle', () => {
   const store = open();
   store.list('view', { a: 'kept' });
-  const sqlite = new Sqlite(store.file);
+  const sqlite = new DatabaseSync(store.file);
   sqlite.exec("INSERT INTO segments VALUES ('orphan/00000000', zeroblob(64))");
   times(30, () => store.disk.check(false));
-  expect(sqlite.prepare('SELECT count(*) FROM segments').raw().get()).toEqual([1]);
+  expect(sqlite.prepare('SELECT count(*) AS n FROM segments').get()?.n).toBe(1);
   expect(store.read('view')).toEqual({ a: 'kept' });
 });
 
@@ -229,7 +229,7 @@ test("pods' unfinished lists push out each other, and never the node's", () => {
 test('a segment that a lost write brings back makes its view unknown, though its seal is good', () => {
   const store = open();
   store.list('view', { a: 'old' });
-  const sqlite = new Sqlite(store.file);
+  const sqlite = new DatabaseSync(store.file);
   sqlite.exec('CREATE TABLE earlier AS SELECT * FROM segments');
   store.disk.commit([], [{ id: 'view' }]);
   store.list('view', { b: 'new' });
@@ -240,7 +240,7 @@ test('a segment that a lost write brings back makes its view unknown, though its
 test('after a read has met damage, the next list writes the objects that did not change too', () => {
   const store = open();
   store.list('view', { a: 'same' });
-  new Sqlite(store.file).exec('UPDATE segments SET value = zeroblob(64)');
+  new DatabaseSync(store.file).exec('UPDATE segments SET value = zeroblob(64)');
   expect(() => store.read('view')).toThrow('fails its check');
   store.list('view', { a: 'same' });
   expect(store.read('view')).toEqual({ a: 'same' });
@@ -336,7 +336,7 @@ test('a key file may be saved with a BOM and CRLF; one that is missing or short 
 test("a later version's file is left alone", () => {
   const store = open();
   store.list('view', { a: 'kept' });
-  new Sqlite(store.file).exec("DELETE FROM seal WHERE name = 'format 1'; PRAGMA user_version = 2");
+  new DatabaseSync(store.file).exec("DELETE FROM seal WHERE name = 'format 1'; PRAGMA user_version = 2");
   expect(() => open({ directory: store.directory })).toThrow('from a later version');
   expect(existsSync(`${store.file}.damaged`)).toBe(false);
 });

@@ -1,8 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import { copyFileSync, renameSync } from 'node:fs';
 import { join } from 'node:path';
+import { DatabaseSync } from 'node:sqlite';
 import { expect, test } from '@jest/globals';
-import Sqlite from 'libsql';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { SILENT } from '../../../src/base/telemetry.ts';
 import { idOf } from '../../../src/cache/views/view-key.ts';
@@ -62,7 +62,7 @@ test('that a view fell behind while the disk refused writes is saved once it tak
   const { store, views, list, directory, file } = await open();
   const view = list('node', [object('a', '1')]);
   await eventually(() => store.flush());
-  const sqlite = new Sqlite(file);
+  const sqlite = new DatabaseSync(file);
   sqlite.exec("CREATE TRIGGER refuse BEFORE UPDATE ON views BEGIN SELECT RAISE(ABORT, 'disk I/O error'); END");
   views.markStale(view);
   await eventually(() => expect(store.flush()).rejects.toThrow('disk I/O error'));
@@ -81,7 +81,7 @@ test('where an earlier copy of the file takes its place, no view goes on from th
   const view = list('node', [object('a', '1')]);
   const copy = async (to: string) => {
     await eventually(() => store.flush());
-    new Sqlite(file).exec('PRAGMA busy_timeout = 60000; PRAGMA wal_checkpoint(TRUNCATE)');
+    new DatabaseSync(file).exec('PRAGMA busy_timeout = 60000; PRAGMA wal_checkpoint(TRUNCATE)');
     copyFileSync(file, to);
   };
   await copy(`${file}.earlier`);

@@ -88,7 +88,7 @@ describe('gzip', () => {
     const flushed = (bytes: Buffer) => deflateRawSync(bytes, { finishFlush: constants.Z_FULL_FLUSH });
     yield gzipSync('').subarray(0, 10);
     yield flushed(Buffer.from(start, 'latin1'));
-    for (const block = flushed(Buffer.alloc(1 << 20, filler, 'latin1')); ; ) yield block;
+    for (const block = flushed(Buffer.alloc(1 << 20, filler, 'latin1')); ;) yield block;
   }
 
   test.each([
