@@ -6,7 +6,7 @@ import { groupsOf } from '../auth/principal.ts';
 import type { Clock } from '../base/clock.ts';
 import { Notifier, until } from '../base/notifier.ts';
 import type { Sharing } from '../cache/shared/sharing.ts';
-import type { ApiResponse, Handler, Link } from '../kube/handler.ts';
+import { type ApiResponse, type Handler, header, type Link } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { reviewAccess } from '../kube/permission.ts';
 import { pathOf, qualifiedName, type Resource, withQuery } from '../kube/request.ts';

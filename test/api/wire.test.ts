@@ -1,5 +1,5 @@
 import { beforeAll, describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { contentTypeOf, type Encoding } from '../../src/wire/encoding.ts';
 import { fields } from '../../src/wire/fields.ts';
 import { frameList } from '../../src/wire/framing.ts';

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { readBody } from '../../../src/kube/body.ts';
 import { UnreachableError } from '../../../src/kube/status.ts';
 import { readObject } from '../../../src/wire/raw-object.ts';

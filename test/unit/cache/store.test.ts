@@ -3,7 +3,7 @@ import { existsSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync
 import { join } from 'node:path';
 import { DatabaseSync } from 'node:sqlite';
 import { expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { Database } from '../../../src/store/database.ts';
 import { Disk, type Preemption } from '../../../src/store/disk.ts';
 import { type Entry, pack, removes, unpack } from '../../../src/store/entries.ts';

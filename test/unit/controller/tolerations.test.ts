@@ -1,5 +1,5 @@
 import { describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { toleratingOf, withAutonomy } from '../../../src/controller/tolerations.ts';
 import { autonomyOf, NOT_READY, toleratedSeconds, UNREACHABLE } from '../../../src/kube/autonomy.ts';
 

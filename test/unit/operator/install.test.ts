@@ -1,7 +1,7 @@
 import { mkdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { load } from 'js-yaml';
 import { SYSTEM_CLOCK } from '../../../src/base/clock.ts';
 import { readSettingsFile } from '../../../src/cli/settings/file.ts';

@@ -1,6 +1,6 @@
 import { deflateRawSync } from 'node:zlib';
 import { expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { createDelta } from 'fossil-delta';
 import { decodeEvents, encodeEvent, frame, framesIn, MAX_FRAME_BYTES } from '../../../src/site/frames.ts';
 import type { Encoding } from '../../../src/wire/encoding.ts';

@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { parseMember, parseMembers, spellMember } from '../../../src/site/members.ts';
 import { runs } from '../wire/cases.ts';
 

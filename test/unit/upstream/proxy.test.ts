@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { proxyFor } from '../../../src/upstream/proxy.ts';
 
 const proxied = (server: string, NO_PROXY: string) =>

@@ -1,4 +1,4 @@
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { readBody } from '../../../src/kube/body.ts';
 import type { Encoding } from '../../../src/wire/encoding.ts';
 import { ListBody } from '../../../src/wire/list.ts';

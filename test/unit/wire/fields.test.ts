@@ -1,5 +1,5 @@
 import { describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import protobuf from 'protobufjs';
 import { fields, mayHave } from '../../../src/wire/fields.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';

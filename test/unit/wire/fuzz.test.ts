@@ -1,6 +1,6 @@
 import { constants, deflateRawSync, gzipSync } from 'node:zlib';
 import { describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { parseRequestInfo, pathOf } from '../../../src/kube/request.ts';
 import { StatusError } from '../../../src/kube/status.ts';
 import { contentTypeOf } from '../../../src/wire/encoding.ts';

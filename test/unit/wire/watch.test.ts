@@ -1,7 +1,7 @@
 import { PassThrough } from 'node:stream';
 import { createGzip } from 'node:zlib';
 import { describe, expect, test } from '@jest/globals';
-import fc from 'fast-check';
+import * as fc from 'fast-check';
 import { failure } from '../../../src/kube/status.ts';
 import { contentTypeOf } from '../../../src/wire/encoding.ts';
 import { frameWatch } from '../../../src/wire/framing.ts';
