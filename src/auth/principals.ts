@@ -28,6 +28,7 @@ export type Origin = Pick<Token, 'issued' | 'renewer'>;
 
 const REVIEW_URL = '/apis/authentication.k8s.io/v1/selfsubjectreviews';
 const REVIEW = { apiVersion: 'authentication.k8s.io/v1', kind: 'SelfSubjectReview' };
+const DATE_LAG_MS = 10_000;
 const REVIEW_TIMEOUT_MS = 15_000;
 const MAX_REVIEWS = 128;
 /** For tokens that belong to no pod on this node. */
@@ -266,8 +267,10 @@ class ServerClock {
 
   /** Takes the time from an answer of the server. */
   set(headers: Headers): void {
-    const date = Date.parse(header(headers, 'date'));
-    if (!Number.isNaN(date)) this.#offset = date - this.#clock.now();
+    const offset = Date.parse(header(headers, 'date')) - this.#clock.now();
+    const back = (this.#offset ?? offset) - offset;
+    // The header has whole seconds and arrives late. Following it back would make a new token look older than the last.
+    if (back <= 0 || back > DATE_LAG_MS) this.#offset = offset;
   }
 
   now(): number {

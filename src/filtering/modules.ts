@@ -1,5 +1,5 @@
 import { readFile } from 'node:fs/promises';
-import { register } from 'node:module';
+import { registerHooks } from 'node:module';
 import { pathToFileURL } from 'node:url';
 import { SettingError } from '../base/setting-error.ts';
 import type { Filter } from './api.ts';
@@ -33,13 +33,13 @@ const CHECKS: Record<string, Check> = {
   rewrite: isFunction,
 };
 
-/** A module in /etc has no node_modules to find the package in, so that one name is resolved from here. */
-const RESOLVE_HOOK = `export const resolve = (name, context, next) =>
-  next(name, name === 'kube-outpost/filter' ? { ...context, parentURL: ${JSON.stringify(import.meta.url)} } : context);`;
-
 /** Every filter that these files export. */
 export async function loadModules(paths: readonly string[]): Promise<Addition[]> {
-  register(`data:text/javascript,${encodeURIComponent(RESOLVE_HOOK)}`);
+  // A module in /etc has no node_modules to find the package in, so that one name is resolved from here.
+  registerHooks({
+    resolve: (name, context, next) =>
+      next(name, name === 'kube-outpost/filter' ? { ...context, parentURL: import.meta.url } : context),
+  });
   return (await Promise.all(paths.map(loadModule))).flat();
 }
 

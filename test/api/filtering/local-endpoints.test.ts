@@ -60,7 +60,8 @@ const seen = async (name: string, agent = 'kube-proxy') =>
   states((await readerOf(hub, agent).list(slicesIn(namespace))).items.find(({ metadata }) => metadata.name === name));
 
 beforeAll(async () => {
-  hub = await startHub();
+  // test/api/site has it together with siteendpoints, which would leave out the far endpoint.
+  hub = await startHub({ flags: { 'disabled-resource-filters': 'siteendpoints' } });
   await grantReads(hub);
   namespace = await hub.cluster.namespace();
   web = await admin.create(pod({ namespace, name: 'web' }, { nodeName: hub.nodeName }));

@@ -143,8 +143,6 @@ describe("Yurthub's command line", () => {
 
   test('starts the hub, with one log line for each flag that has nothing to do', async () => {
     const idle = {
-      'multiplexer-port': 10269,
-      'node-ip': '127.0.0.1',
       'disk-cache-path': '/etc/kubernetes/cache/',
       'gc-frequency': 120,
       'enable-iptables': false,
@@ -157,6 +155,8 @@ describe("Yurthub's command line", () => {
     await start({
       ...idle,
       v: 2,
+      'multiplexer-port': 10269,
+      'node-ip': '127.0.0.1',
       'node-name': 'yurt',
       'nodepool-name': '',
       'server-addr': cluster.url,
