@@ -21,8 +21,14 @@ export function keepHeapSmall(): void {
     for (const flag of FLAGS) setFlagsFromString(flag);
   };
   apply();
+  keepSlabsSmall();
   // Setting up a thread's heap puts the growth factor back, for the whole process.
   process.on('worker', (worker) => worker.once('online', apply));
+}
+
+/** A small buffer is a slice of a slab, and keeps all of it alive. With Node's 64 KiB, a quiet watch in gzip would hold one. */
+export function keepSlabsSmall(): void {
+  Buffer.poolSize = 8 << 10;
 }
 
 const COLLECT_EVERY_BYTES = 2 << 20;

@@ -102,7 +102,7 @@ describe.each(encodings)('in %s', (encoding) => {
       value: fc.string({ unit: 'grapheme', size: 'large' }),
     });
     await fc.assert(
-      fc.asyncProperty(fc.array(variable), fc.nat(2), async (added, dropped) => {
+      fc.property(fc.array(variable), fc.nat(2), async (added, dropped) => {
         const change = ({ spec: { containers, ...spec } }: any) => ({
           metadata: { name: 'spliced' },
           spec: {
@@ -202,9 +202,7 @@ test('label selectors are refused, and select, as the server does it', async () 
     ['b in ()'],
   ];
   await fc.assert(
-    fc.asyncProperty(selector, (labelSelector) =>
-      expectSameSelection(pods, items, { labelSelector, fieldSelector: '' }),
-    ),
+    fc.property(selector, (labelSelector) => expectSameSelection(pods, items, { labelSelector, fieldSelector: '' })),
     { ...runs(250), examples },
   );
 });

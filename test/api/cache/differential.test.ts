@@ -83,7 +83,7 @@ beforeAll(async () => {
   await cluster.serviceAccount(namespaces[1], 'default');
   await cluster.grant(accountOf(namespaces[0]), [{ resources: ['pods', 'services'] }]);
   app = hub.podClient({ token: await cluster.token(namespaces[0]), agent: 'coredns' });
-  const samples = fc.sample(labels, { seed, numRuns: 24 });
+  const samples = await fc.sample(labels, { seed, numRuns: 24 });
   const metadata = (i: number) => ({
     namespace: namespaces[i % 2],
     name: `item-${i >> 1}`,
@@ -108,7 +108,7 @@ afterAll(() => hub.close());
 
 test('any list inside a view is answered offline with the bytes of the server, and in the same pages', async () => {
   await fc.assert(
-    fc.asyncProperty(question(), async ({ resource, encoding, metadata, namespace, labels, fields, limit }) => {
+    fc.property(question(), async ({ resource, encoding, metadata, namespace, labels, fields, limit }) => {
       const query = new URLSearchParams({ labelSelector: [mark, ...labels].join(), fieldSelector: fields.join() });
       const path = `${pathOf(resource, namespace)}?${query}`;
       const accept = metadata ? asMetadata(encoding, 'PartialObjectMetadataList') : encoding;
@@ -164,7 +164,7 @@ test('any other read is answered as by the server, or with 503', async () => {
     'labelSelector=app',
   );
   await fc.assert(
-    fc.asyncProperty(
+    fc.property(
       question(),
       fc.boolean(),
       oddity,

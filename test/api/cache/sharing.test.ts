@@ -198,7 +198,7 @@ test('under random writes, cuts, restarts and readers coming and going, each rea
   const informers = selectors.map((selector) => informer(reader, `${services}?labelSelector=${selector}`));
   const step = fc.tuple(fc.nat(39), fc.nat(7), fc.constantFrom('front', 'back', 'cache'));
   let online = true;
-  for (const [dice, index, tier] of fc.sample(fc.noBias(step), {
+  for (const [dice, index, tier] of await fc.sample(fc.noBias(step), {
     seed,
     numRuns: 150 * Number(process.env.FUZZ_SCALE ?? 1),
   })) {

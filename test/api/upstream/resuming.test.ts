@@ -232,7 +232,7 @@ test.concurrent('under churn, with the link cut at seeded points, every watch se
   const direct = closeLater(await admin.watch(from));
   const watches = await Promise.all(encodings.map((accept) => watch(from, { headers: { accept } })));
   const cuts = fc.tuple(fc.integer({ min: 1, max: 6000 }), fc.constantFrom('reset', 'refuse', 'dropConnections'));
-  for (const [round, [bytes, how]] of fc.sample(cuts, { seed: 7, numRuns: 15 }).entries()) {
+  for (const [round, [bytes, how]] of (await fc.sample(cuts, { seed: 7, numRuns: 15 })).entries()) {
     relay.cutAfter(bytes, how);
     await create(`s${round}`, 1500);
     await change(`s${round}`);

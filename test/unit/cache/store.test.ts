@@ -58,7 +58,7 @@ function reopened(from: string, bytes: Buffer) {
   return open({ directory });
 }
 
-test('after any lists and events, with the rewrites between them, a view reads as it should', () => {
+test('after any lists and events, with the rewrites between them, a view reads as it should', async () => {
   const key = fc.constantFrom('a', 'b', 'c', 'ns/d', 'ü');
   const text = fc.constantFrom('x', 'y', noise(15_000), noise(15_000));
   const step = fc.oneof(
@@ -66,7 +66,7 @@ test('after any lists and events, with the rewrites between them, a view reads a
     fc.array(fc.tuple(key, fc.option(text)), { minLength: 1, maxLength: 4 }),
   );
   const store = open();
-  fc.assert(
+  await fc.assert(
     fc.property(fc.array(step, { maxLength: 25 }), (steps) => {
       let model: Objects = {};
       store.list('view', model);
@@ -254,14 +254,14 @@ test('a key that is lost under a running store is written again', () => {
   expect(open({ directory }).read('view')).toEqual({ a: 'kept' });
 });
 
-test('with any bit flipped or the file cut short, the store opens and each view is whole or unknown', () => {
+test('with any bit flipped or the file cut short, the store opens and each view is whole or unknown', async () => {
   const original = open();
   const views = { one: { a: noise(2000), b: noise(2000) }, two: { c: noise(500) } };
   for (const [id, objects] of Object.entries(views)) original.list(id, { ...objects, gone: 'soon' });
   for (const id of Object.keys(views)) original.append(id, [entry('DELETED', 'gone', '')]);
   const bytes = checkpoint(original.file);
   const outcomes = new Set<string>();
-  fc.assert(
+  await fc.assert(
     fc.property(fc.nat(bytes.length * 8 - 1), fc.nat(9), (bit, kind) => {
       const damaged = Buffer.from(kind === 0 ? bytes.subarray(0, bit >> 3) : bytes);
       damaged[bit >> 3] ^= 1 << (bit & 7);

@@ -62,7 +62,7 @@ describe("a pod's tolerations", () => {
     expect(settle(pod, 600).tolerations).toEqual([toleration(NOT_READY, 600), toleration(UNREACHABLE)]);
   });
 
-  test("are the longer of the author's and the node's after any history, and other taints are tolerated as before", () => {
+  test("are the longer of the author's and the node's after any history, and other taints are tolerated as before", async () => {
     const tolerations = fc.array(
       fc.oneof(
         fc.record({
@@ -92,6 +92,6 @@ describe("a pod's tolerations", () => {
       }
       expect(settle(pod).annotations).toEqual({});
     });
-    fc.assert(property, { seed: 7, numRuns: 400 });
+    await fc.assert(property, { seed: 7, numRuns: 400 });
   });
 });

@@ -136,13 +136,13 @@ describe('the settings file', () => {
     expect(() => withSettings('{"v": 4}', { kubeconfig: '/k' })).toThrow('set kubeconfig in it');
   });
 
-  test('takes any text as a value, twice over', () => {
+  test('takes any text as a value, twice over', async () => {
     const text = fc.string({ unit: fc.constantFrom(...'a #:$&-\n\'"') });
     const property = fc.property(text, text, (first, second) => {
       const edited = withSettings(withSettings('kubeconfig: x\nv: 1\n', { kubeconfig: first }), { kubeconfig: second });
       expect(load(edited)).toEqual({ kubeconfig: second, v: 1 });
     });
-    fc.assert(property, { seed: 1 });
+    await fc.assert(property, { seed: 1 });
   });
 
   test('is shown without its comments or a bootstrap token', () => {

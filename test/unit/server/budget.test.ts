@@ -4,6 +4,7 @@ import { connect } from 'node:net';
 import { PassThrough } from 'node:stream';
 import { gzipSync } from 'node:zlib';
 import { afterEach, describe, expect, test } from '@jest/globals';
+import { keepSlabsSmall } from '../../../src/base/runtime-tuning.ts';
 import { WatchCache } from '../../../src/cache/views/watch-cache.ts';
 import { type Handler, header } from '../../../src/kube/handler.ts';
 import { Budget } from '../../../src/server/budget.ts';
@@ -80,6 +81,7 @@ describe('the meter counts', () => {
   });
 
   test('a quiet watch in gzip at 64 KiB, with no large buffer and no last event behind it', async () => {
+    keepSlabsSmall();
     const [meter, body] = [metered(), new PassThrough()];
     const headers = { ...json, 'content-encoding': 'gzip' };
     const batches = frameWatch({ status: 200, headers, body, meter })!.body.events[Symbol.asyncIterator]();

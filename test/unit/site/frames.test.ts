@@ -81,7 +81,7 @@ const onTheWire = (events: WatchEvent[]) => events.map((event) => event.frame.to
 
 test('a follower gets the very bytes of every event, however the stream is cut into chunks', () =>
   fc.assert(
-    fc.asyncProperty(histories, chunkSizes, async ({ encoding, events, wire }, sizes) => {
+    fc.property(histories, chunkSizes, async ({ encoding, events, wire }, sizes) => {
       expect(onTheWire(await follow(encoding, wire, sizes))).toEqual(onTheWire(events));
     }),
     runs(100),
@@ -89,7 +89,7 @@ test('a follower gets the very bytes of every event, however the stream is cut i
 
 test('a stream that ends at any byte gives only whole events, in order', () =>
   fc.assert(
-    fc.asyncProperty(histories, fc.nat(), async ({ encoding, events, wire }, at) => {
+    fc.property(histories, fc.nat(), async ({ encoding, events, wire }, at) => {
       const seen = await follow(encoding, wire.subarray(0, at % wire.length));
       expect(seen.length).toBeLessThan(events.length);
       expect(onTheWire(seen)).toEqual(onTheWire(events.slice(0, seen.length)));
@@ -99,7 +99,7 @@ test('a stream that ends at any byte gives only whole events, in order', () =>
 
 test('a view that is ahead of the stream passes over what it has, and takes the rest', () =>
   fc.assert(
-    fc.asyncProperty(histories, chunkSizes, fc.nat(), async ({ encoding, events, wire }, sizes, at) => {
+    fc.property(histories, chunkSizes, fc.nat(), async ({ encoding, events, wire }, sizes, at) => {
       const had = 1 + (at % events.length);
       const expected = events.map((event, index) => (index < had ? bookmark(encoding, type, `${index + 1}`) : event));
       expect(onTheWire(await follow(encoding, wire, sizes, events.slice(0, had)))).toEqual(onTheWire(expected));
@@ -109,7 +109,7 @@ test('a view that is ahead of the stream passes over what it has, and takes the 
 
 test('a difference is refused by a follower that holds other bytes than it copies, or none', () =>
   fc.assert(
-    fc.asyncProperty(fc.uint8Array({ minLength: 400, maxLength: 900 }), fc.nat(399), async (spec, at) => {
+    fc.property(fc.uint8Array({ minLength: 400, maxLength: 900 }), fc.nat(399), async (spec, at) => {
       const event = new WatchEvent('MODIFIED', object('protobuf', 'a', 3, spec));
       event.previous = object('protobuf', 'a', 2, spec);
       const other = new WatchEvent('ADDED', object('protobuf', 'a', 2, spec.with(at, spec[at] ^ 1)));
@@ -122,7 +122,7 @@ test('a difference is refused by a follower that holds other bytes than it copie
 
 test('a damaged stream gives an error, or events that have a resourceVersion', () =>
   fc.assert(
-    fc.asyncProperty(histories, fc.nat(), fc.integer({ min: 1, max: 255 }), async ({ encoding, wire }, at, bits) => {
+    fc.property(histories, fc.nat(), fc.integer({ min: 1, max: 255 }), async ({ encoding, wire }, at, bits) => {
       wire[at % wire.length] ^= bits;
       const seen = await follow(encoding, wire).catch((error) => void expect(error.message).toMatch(/\w/));
       for (const { object } of seen ?? []) expect(object.meta.resourceVersion).toMatch(/^\d+$/);

@@ -18,7 +18,7 @@ test("a ConfigMap's list may have line breaks, and loses only the entries that n
   expect(members.map(spellMember)).toEqual(['a/10.0.0.1:9', 'b/10.0.0.2:7']);
 });
 
-test('whatever is accepted reads the same once it is spelt out', () => {
+test('whatever is accepted reads the same once it is spelt out', async () => {
   const pieces = fc.constantFrom('a', 'B', '/', ':', '::', '[', ']', '.', '-', '1', '10269', 'fd00', ' ');
   const text = fc.oneof(
     fc.array(pieces, { maxLength: 8 }).map((parts) => parts.join('')),
@@ -28,5 +28,5 @@ test('whatever is accepted reads the same once it is spelt out', () => {
     const member = parseMember(given);
     expect(member && parseMember(spellMember(member))).toEqual(member);
   };
-  fc.assert(fc.property(text, roundTrips), runs(500));
+  await fc.assert(fc.property(text, roundTrips), runs(500));
 });

@@ -27,10 +27,10 @@ test.each([
   expect(proxied(server, exceptions)).toBe(expected);
 });
 
-test('no NO_PROXY stops the hub', () => {
+test('no NO_PROXY stops the hub', async () => {
   const piece = fc.constantFrom(...'10.1.2.3 fd00::1 [ ] : / 8 -1 999 . * , %eth0 example'.split(' '));
   const check = (pieces: string[], server: string) => typeof proxied(server, pieces.join('')) === 'boolean';
-  fc.assert(fc.property(fc.array(piece), fc.constantFrom('10.1.2.3', '[fd00::1]', 'a.example'), check), {
+  await fc.assert(fc.property(fc.array(piece), fc.constantFrom('10.1.2.3', '[fd00::1]', 'a.example'), check), {
     seed: 1,
     numRuns: 500,
   });

@@ -58,9 +58,9 @@ function edit(pod: any, choices: number[]) {
 describe.each(encodings)('in %s', (encoding) => {
   const { encode, decode } = future[encoding];
 
-  test('unknown fields stay with their elements when these are changed, moved or kept among dropped ones', () => {
+  test('unknown fields stay with their elements when these are changed, moved or kept among dropped ones', async () => {
     const declared = fields(['spec.containers.name', 'spec.containers.env.name', 'spec.containers.env.value']);
-    fc.assert(
+    await fc.assert(
       fc.property(futurePod, fc.array(fc.nat(), { minLength: 1 }), fc.boolean(), (pod, choices, cloned) => {
         const object = new RawObject(encoding, encode(pod), podType);
         const before = declared.read(object);
@@ -136,9 +136,9 @@ test('protobuf refuses a field that is not in the table, and a value of the wron
   expect(() => object.patched({}, { spec: { nodeName: 5 } })).toThrow('a string is needed');
 });
 
-test('any JSON object can be patched into any other', () => {
+test('any JSON object can be patched into any other', async () => {
   const whole = fields(['']);
-  fc.assert(
+  await fc.assert(
     fc.property(jsonObject, jsonObject, fc.nat(2), (from, to, indent) => {
       const object = new RawObject('json', Buffer.from(JSON.stringify(from, null, indent)));
       expect(whole.read(whole.write(object, whole.read(object), to))).toEqual(to);

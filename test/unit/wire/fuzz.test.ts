@@ -31,7 +31,7 @@ function use(object: RawObject) {
 test('the JSON scanner accepts exactly the objects that JSON.parse does', () => {
   const sample = '{"a":[0,-1.5e+3,10E2,true,false,null,{},[]], "b":{"c":"\\u00e9\\n\\"é"},"d":0.25}';
   return fc.assert(
-    fc.asyncProperty(damaged(Buffer.from(sample)), async (bytes) => {
+    fc.property(damaged(Buffer.from(sample)), async (bytes) => {
       const valid = await (async () => JSON.parse(`${bytes}`) && `${bytes}`.trim()[0] === '{')().catch(() => false);
       expect((await outcome(502, () => readObject('json', bytes))) !== 'refused').toBe(Boolean(valid));
     }),
@@ -42,7 +42,7 @@ test('the JSON scanner accepts exactly the objects that JSON.parse does', () => 
 describe.each(encodings)('damaged %s is refused or usable, the same in any chunks', (encoding) => {
   async function sameInAnyChunks(sample: Buffer, split: (body: AsyncIterable<Buffer>) => Promise<RawObject[]>) {
     await fc.assert(
-      fc.asyncProperty(damaged(sample), chunkSizes, async (bytes, sizes) => {
+      fc.property(damaged(sample), chunkSizes, async (bytes, sizes) => {
         const whole = await outcome(502, () => split(chunked(bytes)));
         const pieces = await outcome(502, () => split(chunked(bytes, sizes)));
         const hex = (result: typeof whole) =>
@@ -136,7 +136,7 @@ test('a request URL is refused with a 400, or names a target that its own path n
     .tuple(fc.constantFrom('/api/v1/', '/apis/apps/v1/', '/', ''), fc.array(segment, { maxLength: 6 }), query)
     .map(([root, segments, search]) => `${root}${segments.join('/')}${search && '?'}${search}`);
   return fc.assert(
-    fc.asyncProperty(fc.constantFrom('GET', 'PUT', 'DELETE', 'HEAD'), url, async (method, text) => {
+    fc.property(fc.constantFrom('GET', 'PUT', 'DELETE', 'HEAD'), url, async (method, text) => {
       const question = await outcome(400, () => parseRequestInfo(method, text));
       if (question === 'refused' || !question.target) return;
       const { subresource, ...named } = question.target;

@@ -54,7 +54,7 @@ function recorded(body: ListBody) {
 describe('a JSON list, in any chunks, key order and indentation', () => {
   test('has the items and metadata that stream-json finds', () =>
     fc.assert(
-      fc.asyncProperty(jsonList, chunkSizes, async (bytes, sizes) => {
+      fc.property(jsonList, chunkSizes, async (bytes, sizes) => {
         const items: RawObject[] = [];
         const head = await ListBody.split('json', chunked(bytes, sizes)).read((batch) => items.push(...batch));
         const expected = await itemsByStreamJson(bytes);
@@ -69,7 +69,7 @@ describe('a JSON list, in any chunks, key order and indentation', () => {
 
   test('is rewritten as it is with stream-json', () =>
     fc.assert(
-      fc.asyncProperty(jsonList, chunkSizes, jsonValue, async (bytes, sizes, spec) => {
+      fc.property(jsonList, chunkSizes, jsonValue, async (bytes, sizes, spec) => {
         const change = (item: any) => [undefined, item, { ...item, spec }][item.metadata.resourceVersion % 3];
         const declared = fields(['metadata.resourceVersion', 'spec']);
         const body = ListBody.split('json', chunked(bytes, sizes)).rewrite((item) => {
@@ -85,7 +85,7 @@ describe('a JSON list, in any chunks, key order and indentation', () => {
 
   test('keeps its bytes where a rewrite changes nothing', () =>
     fc.assert(
-      fc.asyncProperty(jsonList, chunkSizes, async (bytes, sizes) => {
+      fc.property(jsonList, chunkSizes, async (bytes, sizes) => {
         const body = ListBody.split('json', chunked(bytes, sizes)).rewrite((item) => item);
         expect(`${await bytesOf(body)}`).toBe(`${bytes}`);
       }),
@@ -155,7 +155,7 @@ describe.each(encodings)('a list in %s', (encoding) => {
 
   test('without some of its items is the list of the others, in any chunks', () =>
     fc.assert(
-      fc.asyncProperty(fc.subarray(['a', 'b', 'c']), chunkSizes, async (names, sizes) => {
+      fc.property(fc.subarray(['a', 'b', 'c']), chunkSizes, async (names, sizes) => {
         const body = ListBody.split(encoding, chunked(await podList(encoding), sizes));
         const rewritten = body.rewrite((item) => (names.includes(item.meta.name) ? item : undefined));
         expect((await bytesOf(rewritten)).equals(await podList(encoding, names))).toBe(true);

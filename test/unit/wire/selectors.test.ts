@@ -52,9 +52,9 @@ test('a field selector reads escapes, and takes an absent field for empty or fal
   expect(matchesLabels(parseLabelSelector('constructor'), {})).toBe(false);
 });
 
-test('any text is parsed or refused with a 400', () => {
+test('any text is parsed or refused with a 400', async () => {
   const text = fc.oneof(fc.string({ unit: 'binary' }), fc.string({ unit: fc.constantFrom(...'a1=!(),<> \\/.', 'in') }));
-  fc.assert(
+  await fc.assert(
     fc.property(text, fc.constantFrom(parseLabelSelector, parseFieldSelector), (selector, parse) => {
       try {
         matchesLabels(parse(selector), { a: '1' });

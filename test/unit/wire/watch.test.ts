@@ -31,7 +31,7 @@ import {
 test('JSON events are found in any chunks, key order and indentation', () => {
   const event = shuffled({ type: fc.constantFrom('ADDED', 'DELETED'), object: jsonObject, later: fc.constant([{}]) });
   return fc.assert(
-    fc.asyncProperty(fc.array(event, { maxLength: 4 }), fc.nat(2), chunkSizes, async (events, indent, sizes) => {
+    fc.property(fc.array(event, { maxLength: 4 }), fc.nat(2), chunkSizes, async (events, indent, sizes) => {
       const bytes = Buffer.from(events.map((it) => `${JSON.stringify(it, null, indent)}\n`).join(''));
       const found = await all(splitWatch('json', chunked(bytes, sizes)));
       expect(found.map(({ type, object }) => ({ type, object: JSON.parse(`${object.bytes}`) }))).toEqual(
@@ -54,7 +54,7 @@ describe.each(encodings)('a watch in %s', (encoding) => {
 
   test('keeps its bytes in any chunks', () =>
     fc.assert(
-      fc.asyncProperty(chunkSizes, async (sizes) => {
+      fc.property(chunkSizes, async (sizes) => {
         const body = new WatchBody(encoding, splitWatch(encoding, chunked(bytes, sizes)));
         expect((await bytesOf(body)).equals(bytes)).toBe(true);
       }),
@@ -80,7 +80,7 @@ describe.each(encodings)('a watch in %s', (encoding) => {
 
   test('gives the events before a fault, and then the bytes as they are', () =>
     fc.assert(
-      fc.asyncProperty(chunkSizes, async (sizes) => {
+      fc.property(chunkSizes, async (sizes) => {
         const rest = Buffer.concat([Buffer.from(encoding === 'json' ? '{"rows":[]}' : '\0\0\0\x01x'), bytes]);
         const found = await all(splitWatch(encoding, chunked(Buffer.concat([bytes, rest]), sizes)));
         expect(found.findIndex((event) => event instanceof UnreadableEvent)).toBe(events.length);
