@@ -99,6 +99,11 @@ export class Runtime {
     return Boolean((await this.#call<{ image: unknown }>('ImageService/ImageStatus', { image: { name } }))?.image);
   }
 
+  /** Any other call, whose messages are among `types`. */
+  ask<T>(types: protobuf.Root, method: string, request: object): Promise<T | undefined> {
+    return this.#call(method, request, 0, types);
+  }
+
   async #specOf(id: string): Promise<OciSpec | undefined> {
     const request = { id, verbose: true };
     const status = await this.#call<{ info: { info?: string } }>('RuntimeService/ContainerStatus', request);
@@ -109,9 +114,9 @@ export class Runtime {
   }
 
   /** One unary gRPC call. Undefined where the thing that it names is gone. */
-  async #call<T>(method: string, request: object, extraSeconds = 0): Promise<T | undefined> {
+  async #call<T>(method: string, request: object, extraSeconds = 0, types = messages): Promise<T | undefined> {
     const type = method.slice(method.indexOf('/') + 1);
-    const message = messages.lookupType(`${type}Request`).encode(request).finish();
+    const message = types.lookupType(`${type}Request`).encode(request).finish();
     const prefix = Buffer.alloc(5);
     prefix.writeUInt32BE(message.length, 1);
     const session = connect('http://localhost', { createConnection: () => connectSocket(this.#socket) });
@@ -127,7 +132,7 @@ export class Runtime {
       const body = await readBody(stream.end(Buffer.concat([prefix, message])), MAX_ANSWER_BYTES);
       if (outcome['grpc-status'] === NOT_FOUND) return undefined;
       if (outcome['grpc-status'] !== '0') throw new Error(decodeURIComponent(outcome['grpc-message'] ?? 'no answer'));
-      return messages.lookupType(`${type}Response`).decode(body.subarray(prefix.length)) as T;
+      return types.lookupType(`${type}Response`).decode(body.subarray(prefix.length)) as T;
     } catch (error) {
       throw new Error(`the container runtime at ${this.#socket} failed ${type}: ${(error as Error).message}`);
     } finally {
