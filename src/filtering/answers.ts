@@ -46,7 +46,8 @@ function filterList(request: ApiRequest, response: ApiResponse, context: FilterC
   };
   const body = (chain.idle ? list.body : list.body.rewrite(rewrite)).observe({
     items: () => {},
-    end: ({ resourceVersion }) => {
+    end: ({ resourceVersion, continue: more }) => {
+      if (!more) context.listed();
       chainVersions?.listed(resourceVersion, request.options.resourceVersion);
       chainVersions?.served(chain, resourceVersion);
       if (request.verb === 'list') context.snapshots.save(chain, request, resourceVersion, hidden);

@@ -73,7 +73,7 @@ export interface Inputs {
 export interface Outage {
   /** It has lasted ten seconds, so other sites count as out of reach. */
   readonly long: boolean;
-  /** The names of the site's other nodes, by whether their hubs are heard on the LAN. */
+  /** The names of the site's other nodes, by whether their hubs are heard on the LAN. One never heard is in neither. */
   readonly livePeers: ReadonlySet<string>;
   readonly silentPeers: ReadonlySet<string>;
   /** By an EndpointSlice's `NAMESPACE/NAME`. */
@@ -81,7 +81,7 @@ export interface Outage {
 }
 
 export interface SliceFacts {
-  /** The endpoints that were ready when the outage began, each by its pod's UID or else its address. */
+  /** The endpoints that were ready when the link dropped, each by its pod's UID or else its address. */
   readonly wasReady: readonly string[];
   /** The nodes that have ready endpoints in the Service's other slices. "" stands for all that are not of this site. */
   readonly readyInSiblings: readonly string[];

@@ -30,6 +30,8 @@ export interface FilterContext {
   /** Resolves once a restarted hub would know what has been recorded, or the disk has failed or is slow. */
   saved(): Promise<unknown>;
   gone(object: RawObject): void;
+  /** The last object of a list has passed. */
+  listed(): void;
 }
 
 /** Inputs change in bursts, and each round of corrections reads the whole list. */
@@ -140,6 +142,7 @@ export class FilteredWatch {
         this.#listing = false;
         this.#start = version;
         this.#context.chainVersions()?.listed(version);
+        this.#context.listed();
       }
       const passes = event.type === 'BOOKMARK' || event.type === 'ERROR';
       const sent = passes ? event : this.#visible(event, this.#chain.idle ? event : this.#chain.applyToEvent(event));

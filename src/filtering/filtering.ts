@@ -186,7 +186,11 @@ export class Filtering implements Observable<FilteringReport> {
     if (this.#link.online && !response.headers['cache-status']) this.#encodings.inForce(this.#selection);
     if (everFiltered) this.#encodings.answered(request, selected, response);
     if (inputs.length > 0) await this.#inputs.loaded(inputs);
-    return filterAnswer(request, response, this.#context(resource, agent, json, client), next);
+    // An object that a list lacks has been deleted, though no event says so.
+    const outage = inputs.includes('outage') && listsAll(request) ? this.#options.outage : undefined;
+    if (request.options.continue === '') outage?.listing(request.query.namespace);
+    const context = { ...this.#context(resource, agent, json, client), listed: (): void => outage?.listed() };
+    return filterAnswer(request, response, context, next);
   }
 
   /** Filters as an outage would, and leaves no trace. */
@@ -205,10 +209,11 @@ export class Filtering implements Observable<FilteringReport> {
       onChange: (): (() => void) => ignore,
       saved: (): Promise<void> => Promise.resolve(),
       gone: ignore,
+      listed: ignore,
     };
   }
 
-  #context(resource: string, agent: string, json: boolean, client: ApiClient): FilterContext {
+  #context(resource: string, agent: string, json: boolean, client: ApiClient): Omit<FilterContext, 'listed'> {
     return {
       resource,
       rewritten: this.#rewritten,
@@ -287,4 +292,9 @@ export class Filtering implements Observable<FilteringReport> {
     for (const filterSet of this.#filterSets.values()) filterSet.chain = undefined;
     this.#chains.notify();
   }
+}
+
+/** A label selector is let pass, because proxies use one to leave out whole Services. */
+function listsAll({ verb, options }: ApiRequest): boolean {
+  return (verb === 'list' || options.sendInitialEvents === true) && options.fieldSelector === '';
 }

@@ -52,6 +52,11 @@ export function isReady({ conditions }: Endpoint): boolean {
   return conditions?.ready !== false;
 }
 
+/** A Service that publishes unready addresses has endpoints that are ready and yet do not answer. */
+export function isServing(endpoint: Endpoint): boolean {
+  return isReady(endpoint) && endpoint.conditions?.serving !== false;
+}
+
 /** An EndpointSlice's `addressType` for this address. */
 export function familyOf(ip: string): 'IPv4' | 'IPv6' {
   return ip.includes(':') ? 'IPv6' : 'IPv4';

@@ -1,4 +1,3 @@
-import { isDeepStrictEqual } from 'node:util';
 import { Notifier } from '../base/notifier.ts';
 import { type ApiClient, Informer } from '../client/informer.ts';
 import type { ConfigMap } from '../kube/objects.ts';
@@ -25,6 +24,9 @@ export interface SavedList {
 
 type ListName = 'nodes' | 'leaders';
 
+/** A server that is starting refuses for a moment. After this long, the permission has been taken away. */
+const REFUSED_FOR_MS = 30_000;
+
 const dataFields = fields<ConfigMap>(['data']);
 const CONFIG_MAPS = { nodes: rosterName, leaders: leadersName };
 
@@ -36,13 +38,15 @@ export class Roster extends Notifier {
   readonly #settings: RosterSettings;
   /** They apply from the start, before the cache or the server has been asked. */
   readonly #saved: Records<SavedList>;
+  /** What this process has read. It outranks a store that opens late. */
+  readonly #current = new Map<ListName, string>();
   #reading: AbortController | undefined;
 
   constructor(settings: RosterSettings, saved: Records<SavedList>) {
     super();
     this.#settings = settings;
     this.#saved = saved;
-    saved.onRestore?.(() => this.notify());
+    saved.onRestore?.(() => this.#save());
   }
 
   get nodes(): readonly Member[] {
@@ -65,10 +69,21 @@ export class Roster extends Notifier {
     this.#reading?.abort();
     this.#reading = new AbortController();
     this.forbidden.clear();
-    for (const [list, saved] of this.#saved) if (saved.pool !== pool) this.#saved.delete(list);
+    this.#current.clear();
     const reading = { ...client, signal: AbortSignal.any([client.signal, this.#reading.signal]) };
     if (this.#settings.sitePeers.length === 0) this.#read(reading, 'nodes', pool);
     if (this.#settings.siteLeaders.length === 0) this.#read(reading, 'leaders', pool);
+    this.#save();
+  }
+
+  #save(): void {
+    const { pool } = this;
+    if (pool !== undefined) {
+      for (const [list, saved] of this.#saved) if (saved.pool !== pool) this.#saved.delete(list);
+      for (const [list, members] of this.#current) {
+        if (members !== (this.#saved.get(list)?.members ?? '')) this.#saved.set(list, { pool, members });
+      }
+    }
     this.notify();
   }
 
@@ -81,6 +96,12 @@ export class Roster extends Notifier {
     const name = CONFIG_MAPS[list](pool);
     if (!name) return;
     const path = pathOf({ group: '', version: 'v1', resource: 'configmaps', namespace: this.#settings.namespace });
+    let refusedAt: number | undefined;
+    const take = (members: string): void => {
+      if (members === this.#current.get(list)) return;
+      this.#current.set(list, members);
+      this.#save();
+    };
     new Informer(client, {
       url: `${path}?${new URLSearchParams({ fieldSelector: `metadata.name=${name}` })}`,
       read(configMap: RawObject): string | undefined {
@@ -90,11 +111,16 @@ export class Roster extends Notifier {
       changed: (items): void => {
         const [members = ''] = items.values();
         this.forbidden.delete(name);
-        if (isDeepStrictEqual(this.#saved.get(list) ?? { pool, members: '' }, { pool, members })) return;
-        this.#saved.set(list, { pool, members });
-        this.notify();
+        refusedAt = undefined;
+        take(members);
       },
-      failed: (error): unknown => isForbidden(error) && this.forbidden.add(name),
+      failed: (error): void => {
+        refusedAt = isForbidden(error) ? (refusedAt ?? client.clock.now()) : undefined;
+        if (refusedAt === undefined) return;
+        this.forbidden.add(name);
+        // The node would never hear that the ConfigMap has changed, or that a leader is no longer trusted.
+        if (client.clock.now() - refusedAt >= REFUSED_FOR_MS) take('');
+      },
     });
   }
 }

@@ -191,9 +191,9 @@ export class Site extends Notifier {
       this.#others.filter(test).flatMap(({ name }) => name ?? []);
     // A node may be listed under two addresses, and is live if it is heard at either.
     const live = new Set(named(({ state }) => state === 'live'));
-    const silent = named(({ state }) => state === 'silent').filter((name) => !live.has(name));
-    this.#parts.outage?.setPeers(live, new Set(silent));
-    this.#missed?.set(named(({ isMissed }) => isMissed).filter((name) => !live.has(name)));
+    const missed = named(({ isMissed }) => isMissed).filter((name) => !live.has(name));
+    this.#parts.outage?.setPeers(live, new Set(missed));
+    this.#missed?.set(missed);
     this.#port?.review();
     this.#publishPods();
   }

@@ -1,16 +1,23 @@
 import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { siteEndpoints } from '../../../filters/siteendpoints.ts';
 import { Notifier } from '../../../src/base/notifier.ts';
+import { SILENT } from '../../../src/base/telemetry.ts';
 import { unchanged } from '../../../src/filtering/api.ts';
+import { Filtering } from '../../../src/filtering/filtering.ts';
+import { ownRequest } from '../../../src/kube/own-request.ts';
 import { OutageTracker } from '../../../src/pods/outage.ts';
+import { Site } from '../../../src/site/site.ts';
+import { NO_TABLES, Table } from '../../../src/store/table.ts';
+import { ListBody } from '../../../src/wire/list.ts';
 import { RawObject } from '../../../src/wire/raw-object.ts';
 
 // Minutes of an outage pass here at once. test/node/site.test.ts has the same with real nodes.
 
 let link: Notifier & { online: boolean };
-let held: Map<string, any>;
+let held: Table<any>;
 let tracker: OutageTracker;
 let version = 0;
+const services = new Map();
 
 const clock = { now: () => Date.now(), date: () => Date.now() };
 const boot = () => (tracker = new OutageTracker('here', { table: () => held }, link, clock));
@@ -22,20 +29,24 @@ function setLink(online: boolean) {
 }
 
 /** Passes a slice of the Service `web`, with one endpoint on each node, and returns the nodes that are shown as ready. */
-function shown(nodes: Record<string, boolean | 'terminating'>, name = 'web') {
+function shown(nodes: Record<string, boolean | 'terminating' | 'published'>, name = 'web', more = {}) {
   const endpoints = Object.entries(nodes).map(([nodeName, state]) => ({
     addresses: ['10.0.0.1'],
     nodeName,
-    conditions: { ready: state === true, terminating: state === 'terminating' },
+    conditions: {
+      ready: state === true || state === 'published',
+      serving: state === true,
+      terminating: state === 'terminating',
+    },
     targetRef: { name: nodeName, uid: nodeName },
   }));
-  const labels = { 'kubernetes.io/service-name': 'web' };
+  const labels = { 'kubernetes.io/service-name': 'web', ...more };
   const metadata = { namespace: 'shop', name, labels, resourceVersion: String(++version) };
   const slice = { apiVersion: 'discovery.k8s.io/v1', kind: 'EndpointSlice', metadata, endpoints };
   const object = new RawObject('json', Buffer.from(JSON.stringify(slice)));
   tracker.noticed(object);
   jest.advanceTimersByTime(50);
-  const context: any = { hub: { nodeName: 'here' }, outage: tracker.current, peerPods: new Map() };
+  const context: any = { hub: { nodeName: 'here' }, outage: tracker.current, peerPods: new Map(), services };
   const result: any = tracker.current ? siteEndpoints.rewrite(slice as any, context, object) : unchanged;
   return (result === unchanged ? slice : result).endpoints.flatMap((it: any) =>
     it.conditions.ready ? it.nodeName : [],
@@ -45,7 +56,8 @@ function shown(nodes: Record<string, boolean | 'terminating'>, name = 'web') {
 beforeEach(() => {
   jest.useFakeTimers();
   link = Object.assign(new Notifier(), { online: true });
-  held = new Map();
+  services.clear();
+  held = new Table(() => {});
   boot();
   seconds(10);
 });
@@ -100,4 +112,100 @@ test('an endpoint is not held if it terminates, or if another serves', () => {
   setLink(true);
   expect(shown({ a: false, b: true })).toEqual(['b']);
   expect(shown({ a: 'terminating', b: 'terminating' })).toEqual([]);
+});
+
+test('nor if another slice of its Service serves', () => {
+  setLink(false);
+  shown({ a: true }, 'web-1');
+  shown({ b: true }, 'web-2');
+  setLink(true);
+  expect(shown({ a: false }, 'web-1')).toEqual([]);
+});
+
+test('an endpoint that became ready between two cuts is held after the second', () => {
+  setLink(false);
+  shown({ old: true });
+  setLink(true);
+  shown({ young: true });
+  setLink(false);
+  setLink(true);
+  expect(shown({ young: false })).toEqual(['young']);
+});
+
+test('a silent peer gives way to the site, but not to endpoints that are out of reach', () => {
+  tracker.setPeers(new Set(), new Set(['peer']));
+  setLink(false);
+  seconds(10);
+  expect(shown({ here: true, peer: true, far: true })).toEqual(['here']);
+  expect(shown({ peer: true, far: true })).toEqual(['peer', 'far']);
+});
+
+test('a headless Service that publishes unready addresses goes on naming a silent peer', () => {
+  const members = () => shown({ here: true, peer: true }, 'web', { 'service.kubernetes.io/headless': '' });
+  tracker.setPeers(new Set(), new Set(['peer']));
+  setLink(false);
+  expect(members()).toEqual(['here']);
+  services.set('shop/web', { publishesNotReady: true });
+  expect(members()).toEqual(['here', 'peer']);
+});
+
+test('an endpoint that is published while it does not serve displaces no other', () => {
+  setLink(false);
+  seconds(10);
+  setLink(true);
+  expect(shown({ here: 'published', far: true })).toEqual(['here', 'far']);
+});
+
+test('what a store that opens late has held is let go like the rest, and not kept for the next outage', () => {
+  held.restore('shop/web', ['old']);
+  held.announceRestore(new Map(held));
+  seconds(60);
+  setLink(false);
+  shown({ young: true });
+  expect(shown({ young: false })).toEqual(['young']);
+});
+
+test("other sites' churn after a reconnect publishes nothing", () => {
+  setLink(false);
+  shown({ a: true, b: true });
+  setLink(true);
+  const { current } = tracker;
+  shown({ a: true, b: false });
+  expect(tracker.current).toBe(current);
+});
+
+test('a slice that was deleted in a gap of the watch does not go on displacing its siblings', async () => {
+  setLink(false);
+  seconds(10);
+  shown({ here: true }, 'web-1');
+  expect(shown({ far: true }, 'web-2')).toEqual([]);
+  setLink(true);
+  const selection = [{ filter: siteEndpoints as any, enabled: true, agents: ['outpost'] }];
+  const filtering = new Filtering({ selection, hub: { nodeName: 'here' } as any, outage: tracker, log: SILENT, clock });
+  const head = { type: { apiVersion: 'v1', kind: 'List' }, resourceVersion: '99', continue: '' };
+  const list = filtering.stage(async ({ verb }) => {
+    if (verb === 'watch') return new Promise(() => {});
+    return { status: 200, headers: { 'content-type': 'application/json' }, body: ListBody.of('json', head, []) };
+  });
+  const { signal } = new AbortController();
+  const { body } = await list(ownRequest('GET', '/apis/discovery.k8s.io/v1/endpointslices', { signal }));
+  await (body as ListBody).read(() => {});
+  filtering.close();
+  expect(shown({ far: true }, 'web-2')).toEqual(['far']);
+});
+
+test('a peer that was never heard, as behind a firewall or before its upgrade, keeps its endpoints', () => {
+  const options: any = {
+    ...{ nodeName: 'here', nodeIp: '127.0.0.1', multiplexerPort: 0, log: SILENT, clock },
+    ...{ sitePeers: [{ name: 'peer', host: '127.0.0.1', port: 0 }], siteLeaders: [] },
+    credentials: { certificate() {} },
+  };
+  const upstream: any = { nodeLink: link, send: () => new Promise(() => {}) };
+  const site = new Site(options, { tables: NO_TABLES, upstream, reported: undefined, outage: tracker });
+  site.start(undefined);
+  seconds(15);
+  expect(site.report()?.peers).toMatchObject([{ state: 'silent' }]);
+  site.close();
+  setLink(false);
+  expect(shown({ peer: true, far: true })).toEqual(['peer', 'far']);
 });
