@@ -64,6 +64,8 @@ export class OfflineLease {
   #failures = 0;
   /** When the hub last saw the cluster's spec change, by the server's clock. */
   #changedAt = 0;
+  /** How many reads have shown a change since an update last came this way. */
+  #changesSinceUpdate = 0;
 
   constructor(key: string, table: Table<LeaseRecord>, parts: LeaseParts) {
     const [namespace = '', name = ''] = key.split('/');
@@ -135,6 +137,7 @@ export class OfflineLease {
 
   async #online(request: ApiRequest, next: Handler): Promise<ApiResponse> {
     const before = currentLease(this.#record);
+    if (request.verb === 'update') this.#changesSinceUpdate = 0;
     const response = await next(this.#translated(request));
     if (isFromCache(response)) return response;
     void this.#callers.answered(request, response.status);
@@ -173,10 +176,15 @@ export class OfflineLease {
       return;
     }
     const now = Date.parse(header(response.headers, 'date')) || 0;
-    if (known && !same(lease.spec, known.spec)) this.#changedAt = now;
+    if (known && !same(lease.spec, known.spec)) {
+      this.#changedAt = now;
+      if (verb === 'get') this.#changesSinceUpdate++;
+    }
     const wrote = (verb === 'update' || verb === 'create') && !same(lease.spec, before?.spec);
     const sameHolder = holderOf(lease) === holderOf(known);
-    const here = holderOf(lease) !== '' && (wrote || (sameHolder && record.held === 'here'));
+    // One change may be that update's. More mean that the holder has moved away, as a StatefulSet's pod can with its name.
+    const stayed = sameHolder && record.held === 'here' && this.#changesSinceUpdate <= 1;
+    const here = holderOf(lease) !== '' && (wrote || stayed);
     const held = here ? 'here' : isLive(lease, now, this.#changedAt) ? 'elsewhere' : 'free';
     const mereRenewal = !pending && sameHolder && held === record.held && lease.metadata.uid === known?.metadata.uid;
     // One comes every two seconds, which is not worth a write to the disk.

@@ -39,9 +39,10 @@ export interface LeaderReport {
 export function siteMetrics(report: SiteReport | undefined): Metric[] {
   const { peers = [], leaders = [], followers = 0 } = report ?? {};
   const { savedBytes = 0, receivedBytes = 0, sentBytes = 0, refused = 0 } = report ?? {};
-  const live = peers.map(({ name, address, state }) => ({
-    labels: { peer: name ?? address },
-    value: +(state === 'live'),
+  // A node may be listed under two addresses, and a series must not come twice.
+  const live = [...Map.groupBy(peers, ({ name, address }) => name ?? address)].map(([peer, entries]) => ({
+    labels: { peer },
+    value: +entries.some(({ state }) => state === 'live'),
   }));
   const following = leaders.map(({ name, address, resources }) => ({
     labels: { leader: name ?? address },

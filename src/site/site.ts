@@ -174,6 +174,8 @@ export class Site extends Notifier {
     const { send, nodeLink } = this.#parts.upstream;
     const wanted = new Map(members.map((member) => [spellMember(member), member]));
     for (const [key, peer] of this.#peers) if (!wanted.has(key) && this.#peers.delete(key)) peer.close();
+    // An earlier run that had peers may have left names in the annotation.
+    if (members.length + this.#known.size > 0) this.#missed ??= new MissedPeers(nodeName, send, nodeLink);
     for (const address of this.#known.keys()) {
       if (!members.some((member) => hostPort(member) === address)) this.#known.delete(address);
     }
@@ -182,7 +184,6 @@ export class Site extends Notifier {
       const peer = new Peer(member, { nodeName, trust: this.#trust, known: this.#known, log });
       peer.onChange(() => this.#peersChanged());
       this.#peers.set(key, peer);
-      this.#missed ??= new MissedPeers(nodeName, send, nodeLink);
     }
   }
 

@@ -83,6 +83,21 @@ test("a write-back whose answer is lost does not make this node's earlier holder
   leases.close();
 });
 
+test("a holder that has moved to another node under the same name is not taken for this node's", async () => {
+  const { leases, link, world, ask } = await offlineStage();
+  const readAfterRenewal = (second: number) => {
+    const spec = { holderIdentity: 'a', renewTime: `2026-03-01T12:00:0${second}.000000Z` };
+    world.lease = { metadata: { ...place, resourceVersion: `1${second}` }, spec };
+    return ask('GET');
+  };
+  link.online = true;
+  await readAfterRenewal(0);
+  expect(leases.report().items[0].held).toBe('here');
+  const lease = await readAfterRenewal(2);
+  link.online = false;
+  expect(await ask('PUT', heldBy(lease, 'standby'))).toBe(503);
+});
+
 test("a Lease that is no longer named is forgotten, with its writer's credential", async () => {
   const { ask, held, table, parts } = await offlineStage();
   await ask('PUT', held);

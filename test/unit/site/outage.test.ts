@@ -53,6 +53,16 @@ function shown(nodes: Record<string, boolean | 'terminating' | 'published'>, nam
   );
 }
 
+/** It has no certificate, so it calls nobody. `sent` gets the bodies of its requests to the server. */
+function startSite(sitePeers: object[], tables = NO_TABLES, sent: string[] = []) {
+  const settings = { nodeName: 'here', nodeIp: '127.0.0.1', multiplexerPort: 0, sitePeers, siteLeaders: [] };
+  const options: any = { ...settings, credentials: { certificate() {} }, log: SILENT, clock };
+  const upstream: any = { nodeLink: link, send: ({ body }: any) => new Promise(() => sent.push(String(body))) };
+  const site = new Site(options, { tables, upstream, reported: undefined, outage: tracker });
+  site.start(undefined);
+  return site;
+}
+
 beforeEach(() => {
   jest.useFakeTimers();
   link = Object.assign(new Notifier(), { online: true });
@@ -195,17 +205,25 @@ test('a slice that was deleted in a gap of the watch does not go on displacing i
 });
 
 test('a peer that was never heard, as behind a firewall or before its upgrade, keeps its endpoints', () => {
-  const options: any = {
-    ...{ nodeName: 'here', nodeIp: '127.0.0.1', multiplexerPort: 0, log: SILENT, clock },
-    ...{ sitePeers: [{ name: 'peer', host: '127.0.0.1', port: 0 }], siteLeaders: [] },
-    credentials: { certificate() {} },
-  };
-  const upstream: any = { nodeLink: link, send: () => new Promise(() => {}) };
-  const site = new Site(options, { tables: NO_TABLES, upstream, reported: undefined, outage: tracker });
-  site.start(undefined);
+  const site = startSite([{ name: 'peer', host: '127.0.0.1', port: 0 }]);
   seconds(15);
   expect(site.report()?.peers).toMatchObject([{ state: 'silent' }]);
   site.close();
   setLink(false);
   expect(shown({ peer: true, far: true })).toEqual(['peer', 'far']);
+});
+
+test('a hub without peers runs no timer and sends nothing, except to take back what an earlier run missed', () => {
+  const sent: string[] = [];
+  const alone = startSite([], NO_TABLES, sent);
+  expect([alone.report(), jest.getTimerCount(), sent]).toEqual([undefined, 0, []]);
+  const known = new Map([['10.0.0.2:10269', { name: 'peer', heard: true }]]);
+  startSite([], { table: (name): any => (name === 'site-peers' ? known : new Map()) }, sent).close();
+  expect(sent).toEqual([expect.stringContaining('"outpost/missed-peers":null')]);
+});
+
+test('a peer that is listed twice has one series in the metrics', () => {
+  const site = startSite([0, 1].map((port) => ({ name: 'peer', host: '127.0.0.1', port })));
+  site.close();
+  expect(JSON.stringify(site.metrics()[0]).match(/"peer":"peer"/g)).toHaveLength(1);
 });
