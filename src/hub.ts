@@ -28,6 +28,8 @@ import { events } from './journal/kinds/events.ts';
 import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
 import { type LeasesReport, openLeases } from './leases/leases.ts';
+import { onSiteAnswers } from './onsite/answers.ts';
+import { Witness } from './onsite/witness.ts';
 import { NodePods } from './pods/node-pods.ts';
 import { OutageTracker } from './pods/outage.ts';
 import { ReportedStatus } from './pods/reported-status.ts';
@@ -150,11 +152,14 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   const filtering = new Filtering({ ...known, store, link: nodeLink, reported, outage, onCacheAgents, log, clock });
   cache?.start((request) => filtering.accepting(request));
 
+  const witness = selfCheck && new Witness(clock);
+
   // Every stage that a request passes, in order. Its answer comes back through them in reverse.
   const stages = [
     selfCheck?.recorder.stage, // notes what each client asks, for doctor to rehearse
     filtering.stage, // rewrites the objects in the answer
     reported?.stage, // notes the pod status that kubelet reports
+    witness?.stage, // notes recent Events, and the reports that the cluster misses, for the commands on site
     leases?.stage, // decides offline who holds the Leases in --offline-leases
     cache?.route, // chooses between a shared view, the server and an offline answer
     cache?.record, // keeps the server's answer as a view
@@ -212,7 +217,8 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   await forwarding?.start(listeners);
   await listeners.listen();
   serving.start();
-  await selfCheck?.start(handle, upstream, status);
+  const onSite = witness ? onSiteAnswers({ nodeName, witness, handle, store, link: nodeLink }) : {};
+  await selfCheck?.start(handle, upstream, status, onSite);
 
   const labels = { version: VERSION, node: nodeName };
   return {

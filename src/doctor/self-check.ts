@@ -11,7 +11,7 @@ import type { Upstream } from '../upstream/upstream.ts';
 import type { Surroundings } from './reboot.ts';
 import { type Rehearsal, rehearse } from './rehearsal.ts';
 import { RequestRecorder } from './request-recorder.ts';
-import { serveRehearsals } from './socket.ts';
+import { type Answers, serveAnswers } from './socket.ts';
 
 interface SelfCheckOptions {
   readonly rootDir: string;
@@ -44,15 +44,15 @@ export class SelfCheck {
     this.recorder = new RequestRecorder(store.table('questions'), options.clock);
   }
 
-  /** `handle` is the hub's whole chain of stages. */
-  async start(handle: Handler, { send, link }: Upstream, status: () => ClientStatus): Promise<void> {
+  /** `handle` is the hub's whole chain of stages. `others` are the answers that other commands get on the socket. */
+  async start(handle: Handler, { send, link }: Upstream, status: () => ClientStatus, others: Answers): Promise<void> {
     const { rootDir, nodeName, annotateNode, log, clock } = this.#options;
     const evidence = async (): Promise<Rehearsal> => {
       const { readinessThrough } = await import('./offline-readiness.ts');
       return rehearse(this.recorder, handle, await readinessThrough(handle, this.#store, nodeName));
     };
     try {
-      this.#stop = await serveRehearsals(rootDir, evidence);
+      this.#stop = await serveAnswers(rootDir, { ...others, rehearsal: evidence });
     } catch (error) {
       log.warn({ error }, 'cannot make the socket for doctor');
     }

@@ -2,6 +2,7 @@ import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
 import { configMap, eventually, openShop, type Rig, type Shop, stockPage } from '../support/node/index.ts';
+import { createPatients, outpost, secondTag } from './offline-reboot/on-site.ts';
 
 const configMaps = '/api/v1/namespaces/default/configmaps';
 const patiently = { timeout: 150_000 };
@@ -10,8 +11,13 @@ let shop: Shop;
 let rig: Rig;
 let readOnline: any;
 let containers: string[];
+let patients: Awaited<ReturnType<typeof createPatients>>;
 
 const runningContainers = async () => Promise.all(Object.values(shop.pods).map((pod) => rig.containerOf(pod)));
+
+/** READY, STATUS and RESTARTS, as `outpost pods` has them. */
+const stateOf = async (name: string) => (await outpost(rig, `pods -n default ${name}`)).rows[1].slice(1, 4).join(' ');
+const slowly = { timeout: 60_000, interval: 500 };
 
 /** How often the cluster has heard that the pod's container started. */
 async function startsReported({ metadata }: any) {
@@ -27,10 +33,12 @@ beforeAll(async () => {
     kubeletConfig: { nodeLeaseDurationSeconds: 20 },
   });
   rig = shop.rig;
+  patients = await createPatients(rig);
   for (const pod of Object.values(shop.pods)) {
     await rig.podReady(pod);
     await eventually(async () => expect(await startsReported(pod)).toBe(1));
   }
+  for (const pod of [patients.scales, patients.printer]) await rig.podReady(pod);
   readOnline = await shop.tillReads(configMaps);
 }, 300_000);
 
@@ -61,6 +69,52 @@ describe('after a power cut with no uplink', () => {
     expect(await shop.tillReads(configMaps)).toEqual(readOnline);
   });
 
+  // These take the time that the cluster needs to give the node up.
+  test('`pods` has the new addresses, and the readiness that the cluster cannot hear of', async () => {
+    await eventually(async () => expect(await stateOf('scales')).toMatch(/^2\/2 Running 2 /), slowly);
+    await rig.sh(
+      `touch /var/lib/kubelet/pods/${patients.scales.metadata.uid}/volumes/kubernetes.io~empty-dir/notes/jammed`,
+    );
+    await eventually(async () => expect(await stateOf('scales')).toMatch(/^1\/2 Running/), slowly);
+    const { items } = JSON.parse((await outpost(rig, 'pods -o json')).stdout);
+    expect(items.map(({ metadata }: any) => metadata.namespace)).toEqual([...Array(5).fill('default'), 'kube-system']);
+    expect(items.find(({ metadata }: any) => metadata.name === 'stock').status).toMatchObject({
+      podIP: await shop.addressOf(shop.pods.stock),
+      containerStatuses: [{ ready: true, restartCount: 1 }],
+    });
+  });
+
+  test('`restart` runs the hook and keeps the address, and `logs` has both runs', async () => {
+    const address = await shop.addressOf(patients.scales);
+    const following = outpost(rig, 'logs scales -f');
+    const { stdout, stderr } = await outpost(rig, 'restart scales -o json');
+    expect(stderr).toMatch(/^Stopping (main, side|side, main) in default\/scales.\n$/);
+    expect(JSON.parse(stdout).status).toMatchObject({ podIP: address, containerStatuses: [{ restartCount: 2 }] });
+    expect((await outpost(rig, 'logs scales')).stdout).toContain('weighing, after the hook\n');
+    expect((await outpost(rig, 'logs pod/scales --previous --tail 1')).stdout).toBe('weighing, \n');
+    expect((await outpost(rig, 'logs scales -c prepare')).stdout).toBe('prepared\n');
+    expect(await following).toMatchObject({ code: 0, stdout: expect.stringContaining('weighing, \n') });
+  });
+
+  test('`restart` leaves a pod alone that could not get its image again', async () => {
+    const container = await eventually(() => rig.containerOf(patients.printer));
+    await rig.run(['ctr', '--namespace=k8s.io', 'images', 'remove', secondTag]);
+    expect(await outpost(rig, 'restart printer')).toMatchObject({
+      code: 1,
+      stderr: expect.stringContaining(`might stay down: the image ${secondTag} is not on the node`),
+    });
+    expect(await rig.containerOf(patients.printer)).toBe(container);
+  });
+
+  test('`pods`, `events` and `logs` tell why a pod keeps failing', async () => {
+    await eventually(async () => expect(await stateOf('broken')).toMatch(/^0\/1 (CrashLoopBackOff|Error) /), slowly);
+    await eventually(async () => {
+      const { rows } = await outpost(rig, 'events -n default --for pod/broken');
+      expect(rows.map((row) => row.slice(1, 5).join(' '))).toContain('Warning BackOff Pod/broken queued');
+    }, slowly);
+    expect((await outpost(rig, 'logs broken')).stdout).toBe('out of paper\n');
+  });
+
   test('the cluster takes the node for dead, and knows nothing of the reboot', async () => {
     await eventually(async () => {
       expect(await rig.nodeReadiness()).toBe('Unknown');
@@ -83,6 +137,14 @@ describe('when the link returns', () => {
     for (const pod of Object.values(shop.pods)) {
       await eventually(async () => expect(await startsReported(pod)).toBe(2), patiently);
     }
+  });
+
+  test('the commands for somebody on site work online too', async () => {
+    await eventually(async () => {
+      const { rows } = await outpost(rig, 'events -n default --for stock');
+      expect(rows.map((row) => row.slice(1, 5).join(' '))).toContain('Normal Started Pod/stock sent');
+    }, slowly);
+    expect(await stateOf('stock')).toMatch(/^1\/1 Running 1 /);
   });
 
   test('a pod reads what is new', async () => {
@@ -128,5 +190,16 @@ describe('after a power cut in the moment that one pod is deleted and another cr
     expect(readdirSync(directoryOf(created))).toContain('containers');
     expect(readdirSync(directoryOf(stuck))).toContain('plugins');
     expect(readdirSync(directoryOf(stuck))).not.toContain('containers');
+  });
+
+  test('with the hub down too, the commands show what the runtime and the disk know, and risk nothing', async () => {
+    await shop.hub!.stop();
+    const { rows, stderr } = await outpost(rig, 'pods -n default');
+    expect(stderr).toContain('The hub does not answer');
+    expect(rows).toContainEqual(['stuck', '0/1', 'ContainerCreating', '0', expect.anything(), '<none>']);
+    expect(rows.find(([name]) => name === 'stock')!.join(' ')).toMatch(/^stock \?\/1 Running .* 10\.244\.8\.\d+$/);
+    expect((await outpost(rig, 'logs till')).stdout).toContain(stockPage);
+    expect((await outpost(rig, 'events')).stdout).toMatch(/Started +Pod\/\w+ +queued/);
+    expect(await outpost(rig, 'restart stock')).toMatchObject({ code: 1, stderr: expect.stringContaining('--force') });
   });
 });

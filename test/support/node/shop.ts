@@ -1,4 +1,5 @@
 import { deepEqual, equal } from 'node:assert';
+import type { Daemon } from '../daemon.ts';
 import { eventually } from '../eventually.ts';
 import { configMap, secret, service } from '../fixtures.ts';
 import { outpostCommand } from '../hub.ts';
@@ -16,6 +17,9 @@ export const stockPage = 'mutable immutable secret claim';
  * behind a Service; and `till`, which calls that Service without pause and prints each answer, or the error.
  */
 export class Shop {
+  /** The hub of the last `boot`. */
+  hub?: Daemon;
+
   constructor(
     readonly rig: Rig,
     readonly pods: { stock: any; till: any; kubeProxy: any },
@@ -24,7 +28,7 @@ export class Shop {
   /** From power off, with pod addresses from a new /24 in 10.244.0.0/16. Resolves at the till's first answer. */
   async boot(podSubnet: string) {
     await this.rig.boot(podSubnet);
-    await startServices(this.rig);
+    this.hub = await startServices(this.rig);
     await this.untilServing(podSubnet);
   }
 
@@ -82,8 +86,9 @@ export class Shop {
 }
 
 async function startServices(rig: Rig) {
-  await rig.startHub({ 'cache-service-accounts': `${namespace}/till` });
+  const hub = await rig.startHub({ 'cache-service-accounts': `${namespace}/till` });
   await rig.startKubelet();
+  return hub;
 }
 
 export async function openShop({ controllers = [], ...options }: RigOptions = {}) {

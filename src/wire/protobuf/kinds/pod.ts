@@ -26,6 +26,21 @@ const container: Message = {
   env: list(7, envVar),
   imagePullPolicy: one(14),
   envFrom: list(19, { prefix: one(1), configMapRef: one(2, sourceReference), secretRef: one(3, sourceReference) }),
+  restartPolicy: pointer(24),
+};
+
+const containerStatus: Message = {
+  name: one(1),
+  state: one(2, {
+    waiting: one(1, { reason: one(1), message: one(2) }),
+    running: one(2, { startedAt: one(1, time) }),
+    terminated: one(3, { exitCode: pointer(1, integer), reason: one(3), finishedAt: one(6, time) }),
+  }),
+  ready: pointer(4, flag),
+  restartCount: pointer(5, integer),
+  image: one(6),
+  imageID: one(7),
+  containerID: one(8),
 };
 
 const toleration: Message = {
@@ -60,9 +75,13 @@ export const pod: Message = {
   status: one(3, {
     phase: one(1),
     conditions: list(2, { type: one(1), status: one(2), lastTransitionTime: one(4, time), reason: one(5) }),
+    message: one(3),
+    reason: one(4),
     hostIP: one(5),
     podIP: one(6),
     startTime: one(7, time),
+    containerStatuses: list(8, containerStatus),
+    initContainerStatuses: list(10, containerStatus),
     nominatedNodeName: one(11),
     podIPs: list(12, { ip: one(1) }),
     resourceClaimStatuses: list(15, { name: one(1), resourceClaimName: pointer(2) }),

@@ -1,0 +1,39 @@
+import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import { type LivePod, lasting, statusWord } from '../../onsite/live-pods.ts';
+import { columns, formatAge } from '../columns.ts';
+
+/** As kubectl prints one object, or several. */
+export function printJson(value: object | readonly object[]): void {
+  const whole = Array.isArray(value) ? { apiVersion: 'v1', kind: 'List', items: value } : value;
+  process.stdout.write(`${JSON.stringify(whole, null, 4)}\n`);
+}
+
+/** Of a time in milliseconds since 1970. */
+export function ageOf(time: number): string {
+  return Number.isNaN(time) ? '<unknown>' : formatAge((SYSTEM_CLOCK.date() - time) / 1000);
+}
+
+const POD_COLUMNS: Readonly<Record<string, (live: LivePod) => string | undefined>> = {
+  NAMESPACE: ({ pod }) => pod.metadata?.namespace,
+  NAME: ({ pod }) => pod.metadata?.name,
+  READY({ pod, reported }): string {
+    const statuses = lasting(pod);
+    const unknown = !reported && statuses.some(({ state }) => state?.running);
+    return `${unknown ? '?' : statuses.filter(({ ready }) => ready).length}/${statuses.length}`;
+  },
+  STATUS: ({ pod }) => statusWord(pod),
+  RESTARTS({ pod }): string {
+    const statuses = statusWord(pod).startsWith('Init:') ? (pod.status?.initContainerStatuses ?? []) : lasting(pod);
+    const count = statuses.reduce((sum, { restartCount }) => sum + restartCount, 0);
+    const last = statuses.flatMap(({ lastState }) => lastState?.terminated?.finishedAt ?? []).sort();
+    return count > 0 && last[0] ? `${count} (${ageOf(Date.parse(last.at(-1) as string))} ago)` : `${count}`;
+  },
+  AGE: ({ pod }) => ageOf(Date.parse(pod.metadata?.creationTimestamp ?? '')),
+  IP: ({ pod }) => pod.status?.podIP,
+};
+
+/** Like kubectl, it leaves out the namespace where one was asked for. */
+export function podTable(pods: readonly LivePod[], namespace: string | undefined): string {
+  const shown = Object.entries(POD_COLUMNS).slice(namespace ? 1 : 0);
+  return columns([shown.map(([title]) => title), ...pods.map((it) => shown.map(([, cell]) => cell(it) ?? '<none>'))]);
+}
