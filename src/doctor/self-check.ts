@@ -70,7 +70,12 @@ export class SelfCheck {
 }
 
 /** What doctor judges clients by. `status` is absent while the hub is stopped. */
-export function surroundingsOf(options: SelfCheckOptions, status: ClientStatus | undefined): Surroundings {
+export function surroundingsOf(
+  options: Pick<SelfCheckOptions, 'address' | 'proxySecurePort' | 'clock'> & {
+    readonly cluster: Pick<Cluster, 'servers'>;
+  },
+  status: ClientStatus | undefined,
+): Surroundings {
   return {
     hub: { host: options.address, port: options.proxySecurePort },
     servers: options.cluster.servers.map(addressOf),

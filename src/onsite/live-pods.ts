@@ -96,7 +96,7 @@ function livePod(pod: Pod, own: RuntimePod | undefined, reported: boolean): Live
       const told = reports?.find(({ name }) => name === container.name);
       if (over && told) return told;
       const its = runs.filter(({ name }) => name === container.name);
-      return containerStatus(container, its, reported || told?.state?.terminated ? told : undefined, starting);
+      return containerStatus(container, its, reported || !its[0] ? told : undefined, starting);
     });
   const addresses = up && spec?.hostNetwork && report.hostIP ? [report.hostIP] : ips;
   const statuses = {
@@ -134,7 +134,7 @@ function containerStatus(
   return {
     ...known,
     containerID: report?.containerID ?? latest.id,
-    ready: latest.state === 'running' && report?.ready === true,
+    ready: report?.ready === true && (latest.state === 'running' || report.state?.terminated !== undefined),
     restartCount: latest.attempt,
     state: waits ? { waiting: waits } : (stateOf(latest) ?? waiting),
     lastState: last && stateOf(last),

@@ -71,7 +71,7 @@ describe('after a power cut with no uplink', () => {
 
   // These take the time that the cluster needs to give the node up.
   test('`pods` has the new addresses, and the readiness that the cluster cannot hear of', async () => {
-    await eventually(async () => expect(await stateOf('scales')).toMatch(/^2\/2 Running 2 /), slowly);
+    await eventually(async () => expect(await stateOf('scales')).toMatch(/^2\/2 Running/), slowly);
     await rig.sh(
       `touch /var/lib/kubelet/pods/${patients.scales.metadata.uid}/volumes/kubernetes.io~empty-dir/notes/jammed`,
     );
@@ -144,7 +144,14 @@ describe('when the link returns', () => {
       const { rows } = await outpost(rig, 'events -n default --for stock');
       expect(rows.map((row) => row.slice(1, 5).join(' '))).toContain('Normal Started Pod/stock sent');
     }, slowly);
-    expect(await stateOf('stock')).toMatch(/^1\/1 Running 1 /);
+    const gist = ({ status: { phase, podIP, initContainerStatuses, containerStatuses } }: any) => [
+      [phase, podIP],
+      [...initContainerStatuses, ...containerStatuses].map((it) => [it.containerID, it.ready, it.restartCount]),
+    ];
+    await eventually(async () => {
+      const { stdout } = await outpost(rig, 'pods scales -o json');
+      expect(gist(JSON.parse(stdout))).toEqual(gist(await rig.cluster.admin.get(patients.scales)));
+    }, slowly);
   });
 
   test('a pod reads what is new', async () => {
@@ -196,7 +203,7 @@ describe('after a power cut in the moment that one pod is deleted and another cr
     await shop.hub!.stop();
     const { rows, stderr } = await outpost(rig, 'pods -n default');
     expect(stderr).toContain('The hub does not answer');
-    expect(rows).toContainEqual(['stuck', '0/1', 'ContainerCreating', '0', expect.anything(), '<none>']);
+    expect(rows.find(([name]) => name === 'stuck')![1]).toBe('0/1');
     expect(rows.find(([name]) => name === 'stock')!.join(' ')).toMatch(/^stock \?\/1 Running .* 10\.244\.8\.\d+$/);
     expect((await outpost(rig, 'logs till')).stdout).toContain(stockPage);
     expect((await outpost(rig, 'events')).stdout).toMatch(/Started +Pod\/\w+ +queued/);

@@ -1,6 +1,5 @@
 import { type Command, Option } from 'commander';
 import { SYSTEM_CLOCK } from '../../base/clock.ts';
-import { SILENT } from '../../base/telemetry.ts';
 import { judgeReboot } from '../../doctor/reboot.ts';
 import { surroundingsOf } from '../../doctor/self-check.ts';
 import { fetchRehearsal } from '../../doctor/socket.ts';
@@ -9,7 +8,6 @@ import { type LivePod, lasting, statusWord } from '../../onsite/live-pods.ts';
 import { risksIn, stopContainers, untilStarted, whyFinal } from '../../onsite/restart.ts';
 import { addLocalNode, durationOf, type LocalNode, requireContainer } from '../onsite/node.ts';
 import { printJson } from '../onsite/print.ts';
-import { checkSettings } from '../settings/check.ts';
 import { fetchStatus } from '../status.ts';
 
 interface Options {
@@ -79,8 +77,8 @@ async function offlineRisks(pod: Pod, { settings, kubelet }: LocalNode): Promise
   const pods = (readiness.pods ?? [])
     .filter((it) => it.pod.metadata?.uid === pod.metadata?.uid)
     .map((it) => ({ ...it, pod: { ...it.pod, status: pod.status } }));
-  const options = await checkSettings(settings, SILENT);
-  const around = surroundingsOf(options, status);
-  options.credentials.close();
+  const { address, securePort: proxySecurePort, link } = status;
+  const cluster = { servers: link.servers.map(({ url }) => new URL(url)) };
+  const around = surroundingsOf({ address, proxySecurePort, cluster, clock: SYSTEM_CLOCK }, status);
   return risksIn(await judgeReboot({ readiness: { ...readiness, pods }, clients }, kubelet, around), pod);
 }
