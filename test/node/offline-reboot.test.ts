@@ -90,7 +90,7 @@ describe('after a power cut with no uplink', () => {
     const { stdout, stderr } = await outpost(rig, 'restart scales -o json');
     expect(stderr).toMatch(/^Stopping (main, side|side, main) in default\/scales.\n$/);
     expect(JSON.parse(stdout).status).toMatchObject({ podIP: address, containerStatuses: [{ restartCount: 2 }] });
-    expect((await outpost(rig, 'logs scales')).stdout).toContain('weighing, after the hook\n');
+    await eventually(async () => expect((await outpost(rig, 'logs scales')).stdout).toBe('weighing, after the hook\n'));
     expect((await outpost(rig, 'logs pod/scales --previous --tail 1')).stdout).toBe('weighing, \n');
     expect((await outpost(rig, 'logs scales -c prepare')).stdout).toBe('prepared\n');
     expect(await following).toMatchObject({ code: 0, stdout: expect.stringContaining('weighing, \n') });
