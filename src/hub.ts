@@ -30,10 +30,11 @@ import { compose } from './kube/handler.ts';
 import { type LeasesReport, openLeases } from './leases/leases.ts';
 import { onSiteAnswers } from './onsite/answers.ts';
 import { Witness } from './onsite/witness.ts';
+import { OtaEndpoints } from './ota/endpoints.ts';
 import { NodePods } from './pods/node-pods.ts';
 import { OutageTracker } from './pods/outage.ts';
 import { ReportedStatus } from './pods/reported-status.ts';
-import { serveAdmin } from './server/admin.ts';
+import { type AdminPages, serveAdmin } from './server/admin.ts';
 import { Listeners, type ListenersReport } from './server/listeners.ts';
 import type { Histogram } from './server/metrics.ts';
 import type { SiteReport } from './site/report.ts';
@@ -90,6 +91,7 @@ export interface RunningHub {
 interface AssembledHub extends RunningHub {
   status(): HubStatus;
   metrics(): (Metric | Histogram)[];
+  readonly ota: OtaEndpoints | undefined;
 }
 
 /** Resolves once the hub answers, which needs no API server. */
@@ -98,10 +100,11 @@ export async function startHub(options: HubOptions): Promise<RunningHub> {
   await claimRootDir(options.rootDir, log);
   // The admin port opens first, and says that the hub is starting.
   const state: { hub?: AssembledHub; notReady?: string } = { notReady: 'starting' };
-  const pages = {
+  const pages: AdminPages = {
     notReady: (): string | undefined => state.notReady,
     metrics: (): (Metric | Histogram)[] => state.hub?.metrics() ?? [],
     status: (): object => state.hub?.status() ?? {},
+    guarded: (request, response) => state.hub?.ota?.serve(request, response) ?? false,
   };
   await serveAdmin({ host: options.bindAddress, port: options.servePort }, pages);
   const hub = await assemble(options);
@@ -223,6 +226,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   const labels = { version: VERSION, node: nodeName };
   return {
     status,
+    ota: options.otaUpgrades ? new OtaEndpoints(options, client, send) : undefined,
     metrics: () => [
       gauge('outpost_info', "The hub's version and its node.", [{ labels, value: 1 }]),
       ...[credentials, upstream, serving, filtering, cache, journal, leases, site, listeners].flatMap(

@@ -15,6 +15,7 @@ const COMMANDS = {
   filters: 'Show the filter chain.',
   filter: 'Run the filter chain over a file.',
   cache: 'Inspect, verify or purge the cache.',
+  upgrade: "Release the upgrade that a DaemonSet's pod on this node waits for.",
   install: 'Install or upgrade the hub on this node, and point kubelet at it.',
   uninstall: 'Restore this node to how it was without the hub.',
   controller: 'Run the cloud-side controller.',

@@ -3,6 +3,7 @@ import type { Informer } from '../client/informer.ts';
 import { lacking, type Permission } from '../kube/permission.ts';
 import { AUTONOMY_PERMISSIONS, AutonomyController } from './autonomy.ts';
 import { type ControllerContext, inform } from './context.ts';
+import { DaemonSetStrategies, STRATEGY_PERMISSIONS } from './daemonsets/strategies.ts';
 import { NodeEvents } from './node-events.ts';
 import { NODES, type NodeState, readNode } from './node-state.ts';
 import { Pools } from './pools.ts';
@@ -15,6 +16,7 @@ export interface ControllerOptions {
   readonly namespace: string;
   readonly hubAddresses: readonly string[];
   readonly approveServingCerts: boolean;
+  readonly daemonsetStrategies?: boolean;
 }
 
 export interface ControllerReport {
@@ -32,7 +34,11 @@ export async function startController(
   options: ControllerOptions,
 ): Promise<Observable<ControllerReport>> {
   const certificates = options.approveServingCerts ? await import('./approver.ts') : undefined;
-  await requirePermissions(context, [...AUTONOMY_PERMISSIONS, ...(certificates?.APPROVER_PERMISSIONS ?? [])]);
+  await requirePermissions(context, [
+    ...AUTONOMY_PERMISSIONS,
+    ...(certificates?.APPROVER_PERMISSIONS ?? []),
+    ...(options.daemonsetStrategies ? STRATEGY_PERMISSIONS : []),
+  ]);
   const pools = new Pools();
   const events = new NodeEvents(context);
   const nodes: Informer<NodeState> = inform(context, { url: NODES, read: readNode, changed: nodesChanged });
@@ -47,7 +53,13 @@ export async function startController(
   );
   const sites = new SiteController(context, options.namespace, pools);
   const approver = certificates && new certificates.Approver(context, options.hubAddresses);
-  const queues = [autonomy.patches, events.posts, ...(approver ? [approver.reviews] : [])];
+  const strategies = options.daemonsetStrategies ? new DaemonSetStrategies(context, nodes) : undefined;
+  const queues = [
+    autonomy.patches,
+    events.posts,
+    ...(approver ? [approver.reviews] : []),
+    ...(strategies?.queues ?? []),
+  ];
 
   function nodesChanged(
     items: ReadonlyMap<string, NodeState>,
@@ -60,13 +72,14 @@ export async function startController(
     }
     for (const pool of touched) releaser.poolChanged(pool);
     sites.poolsChanged(touched);
+    strategies?.nodesChanged();
   }
 
   function report(): ControllerReport {
     const byAutonomy = { on: 0, off: 0, malformed: 0 };
     for (const node of nodes.items.values()) byAutonomy[node.autonomy.state]++;
     return {
-      ready: nodes.listed && autonomy.pods.listed && (approver?.pending.listed ?? true),
+      ready: nodes.listed && autonomy.pods.listed && (approver?.pending.listed ?? true) && (strategies?.listed ?? true),
       nodes: byAutonomy,
       pods: autonomy.pods.items.size,
       waiting: queues.reduce((sum, queue) => sum + queue.size, sites.waiting),
@@ -84,6 +97,7 @@ export async function startController(
       counter('outpost_controller_pod_writes_total', "Changes of a pod's tolerations.", autonomy.patched),
       counter('outpost_controller_failures_total', 'Writes that failed, and are tried again.', failures),
       counter('outpost_controller_releases_total', 'Nodes taken for dead, whose autonomy ended.', releaser.releases),
+      ...(strategies?.metrics() ?? []),
       gauge('outpost_controller_sites_enabled', 'Whether it keeps rosters and leaders.', Number(sites.enabled)),
       counter('outpost_controller_site_writes_total', "Writes of the sites' ConfigMaps and Role.", sites.writes),
       counter('outpost_controller_csrs_approved_total', 'Serving CSRs approved.', approver?.approved ?? 0),

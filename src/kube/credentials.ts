@@ -28,3 +28,7 @@ export function serverUrl(text: string): URL | undefined {
   const url = URL.parse(text.includes('://') ? text : `https://${text}`);
   return url?.protocol === 'https:' ? url : undefined;
 }
+
+export function isBootstrapToken(text: string): boolean {
+  return /^[a-z0-9]{6}\.[a-z0-9]{16}$/.test(text);
+}

@@ -1,4 +1,4 @@
-import { createServer, type IncomingMessage, type Server } from 'node:http';
+import { createServer, type IncomingMessage, type Server, type ServerResponse } from 'node:http';
 import type { HostPort } from '../base/net.ts';
 import type { Metric } from '../base/telemetry.ts';
 import { splitUrl } from '../kube/request.ts';
@@ -13,11 +13,14 @@ export interface AdminPages {
   notReady(): string | undefined;
   metrics(): (Metric | Histogram)[];
   status?(): object;
+  /** Endpoints that check their callers themselves. True where it has taken the request. */
+  guarded?(request: IncomingMessage, response: ServerResponse): boolean;
 }
 
 /** Health, metrics and status. They need no credentials, so none of them holds object data. */
 export async function serveAdmin({ host, port }: HostPort, pages: AdminPages): Promise<Server> {
   const server = createServer({ requestTimeout: 10_000, headersTimeout: 10_000 }, async (request, response) => {
+    if (pages.guarded?.(request, response)) return;
     const [code, text, type = 'text/plain'] = await answer(request, pages).catch(
       (error): Answer => [500, `${error}\n`],
     );

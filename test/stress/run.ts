@@ -20,6 +20,7 @@ const lanes = [
     'fuzz',
     'installed',
     'verdicts',
+    'upgrades',
   ],
 ];
 

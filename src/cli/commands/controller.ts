@@ -21,6 +21,7 @@ const controllerSettings = {
     'Approve the CSRs of hubs with --serving-cert=cluster. Each such certificate is valid for kubernetes.default in the whole cluster.',
     false,
   ),
+  daemonsetStrategies: toggle('Update DaemonSets that ask for the strategy OTA or AdvancedRollingUpdate.', false),
   hubAddresses: listOf(address, 'The addresses that a hub may have in its certificate.', HUB_IPV4),
   v: integer(0)('Verbosity. From 4 up, the log has debug lines.', 0),
 };

@@ -28,6 +28,10 @@ export const serverSettings = {
     "Programs, by file name or full path, that act as the node on the plain port when root or the hub's user runs them outside any pod.",
     'kubelet',
   ),
+  otaUpgrades: toggle(
+    "Serve Yurthub's /pods, upgrade, imagepull and /v1/token on the admin port, to trusted programs and authorised tokens.",
+    false,
+  ),
   servingCert: choice('local', 'cluster')(
     "Who signs the certificate that pods see: the hub's own CA, or the cluster, by CSR.",
     'local',

@@ -1,5 +1,5 @@
 import { SettingError } from '../../base/setting-error.ts';
-import { serverUrl } from '../../kube/credentials.ts';
+import { isBootstrapToken, serverUrl } from '../../kube/credentials.ts';
 import { LB_MODES, LINK_DEFAULTS } from '../../upstream/link-options.ts';
 import { choice, integer, kind, list, listOf, path, toggle } from './kinds.ts';
 
@@ -10,7 +10,7 @@ const pin = kind('sha256:hex', 'sha256: and 64 hex digits', (text) =>
 );
 
 const bootstrapToken = kind('token', 'a bootstrap token', (text) => {
-  if (/^[a-z0-9]{6}\.[a-z0-9]{16}$/.test(text)) return text;
+  if (isBootstrapToken(text)) return text;
   // The usual message would quote it.
   throw new SettingError('it is not a bootstrap token: 6 letters or digits, a dot, and 16 more');
 });

@@ -10,6 +10,7 @@ import { ExecPlugin } from './exec-plugin.ts';
 import { FollowedLogin } from './followed-login.ts';
 import { type LoginOptions, loginSource } from './logins.ts';
 import { ownCertificate } from './own-certificate.ts';
+import { Recovery } from './recovery.ts';
 
 export interface CredentialsReport {
   /** The setting that they come from. */
@@ -45,6 +46,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   readonly #clock: Clock;
   readonly #plugin: ExecPlugin | undefined;
   readonly #own: KeptCertificate | undefined;
+  readonly #recovery: Recovery | undefined;
   readonly #expiries = new WeakMap<Credential, number>();
   /** Expired by the server's clock, whatever this machine's says. */
   readonly #lapsed = new WeakSet<Credential>();
@@ -77,7 +79,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     const mistaken = !this.nodeName || (options.kubeconfig !== undefined && problem?.startsWith('ENOENT'));
     if (problem && mistaken && !bootstraps) throw new Error(problem);
     if (servers.length === 0) throw new SettingError(`--server-addr is needed with ${setting}`);
-    if (!bootstraps) return;
+    if (!bootstraps && !(options.otaUpgrades && this.nodeName)) return;
     if (!this.nodeName) throw new SettingError('--node-name is needed to ask for a certificate with a bootstrap token');
     const needed = (): boolean => !this.#plugin && !this.#works(this.#given());
     const onDiscovery = (ca: string): void => {
@@ -85,6 +87,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     };
     const own = { nodeName: this.nodeName, cluster: this.cluster, log, clock, needed, onDiscovery };
     this.#own = ownCertificate(options, own, () => this.#connect as Connect);
+    this.#recovery = new Recovery(this.#own, { ...own, organizations: options.hubCertOrganizations ?? [] });
   }
 
   /** Runs the exec plugin, and keeps the hub's own certificate. It waits for neither. */
@@ -108,6 +111,13 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
   certificate(): KeyPair | undefined {
     const { cert, key } = this.#plugin?.last ?? this.#best() ?? {};
     return cert && key ? { cert, key } : undefined;
+  }
+
+  /** Starts asking for a certificate with this bootstrap token. False, and nothing changes, where none is needed. */
+  recoverWith(token: string): boolean {
+    if (this.#plugin || this.#works(this.#best()) || !this.#recovery || !this.#connect) return false;
+    this.#recovery.start(this.#connect, token);
+    return true;
   }
 
   rejected(credential: Credential, serverTime: number): void {
@@ -145,6 +155,7 @@ export class Credentials implements CredentialSource, Observable<CredentialsRepo
     this.followed.close();
     this.#plugin?.close();
     this.#own?.close();
+    this.#recovery?.close();
   }
 
   #current(): Credential {

@@ -24,6 +24,8 @@ export interface LoginOptions {
   readonly discoveryTokenCaCertHash?: readonly string[];
   readonly discoveryTokenUnsafeSkipCaVerification?: boolean;
   readonly hubCertOrganizations?: readonly string[];
+  /** A bootstrap token may be handed in while the hub runs. */
+  readonly otaUpgrades?: boolean;
   /** Without a kubeconfig, log in as the pod that this runs in. */
   readonly inCluster?: boolean;
   /** Where kubeadm's files are, if not at kubeadm's paths. */

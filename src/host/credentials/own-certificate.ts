@@ -38,7 +38,7 @@ export function ownCertificate(
   async function bootstrapToken(): Promise<string> {
     const { bootstrapFile, joinToken } = options;
     const token = joinToken ?? (bootstrapFile && (await readKubeconfig(bootstrapFile)).credential.token);
-    if (!token) throw new Error(`${bootstrapFile} holds no token`);
+    if (!token) throw new Error(bootstrapFile ? `${bootstrapFile} holds no token` : 'it has no bootstrap token');
     return token;
   }
 

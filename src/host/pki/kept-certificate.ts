@@ -31,6 +31,7 @@ export class KeptCertificate {
   problem: string | undefined;
   readonly #options: KeptCertificateOptions;
   readonly #source: string | undefined;
+  readonly #save: (text: string) => Promise<void>;
   #refused: unknown;
   readonly #closing = new AbortController();
   /** Between 70% and 90% as in kubelet, so that a fleet does not renew all at once. */
@@ -38,6 +39,7 @@ export class KeptCertificate {
 
   constructor(options: KeptCertificateOptions) {
     this.#options = options;
+    this.#save = saver(options.file, options.log);
     for (const file of [options.file, ...(options.inherited ?? [])]) {
       const saved = readSavedPair(file, options.log);
       if (!saved || options.suits?.(new X509Certificate(saved.cert)) === false) continue;
@@ -49,6 +51,17 @@ export class KeptCertificate {
   /** The server answered 401 to this login. A rebuilt cluster does so to a certificate that has months left. */
   rejected(login: object): void {
     if (login === this.current) this.#refused = login;
+  }
+
+  /** Saves a new certificate, and puts it to use. */
+  async adopt(pair: KeyPair): Promise<void> {
+    const { what, log, onChange } = this.#options;
+    const expires = new Date(validityOf(pair.cert).to);
+    await this.#save(pair.cert + pair.key);
+    this.current = pair;
+    this.problem = undefined;
+    log.info({ expires }, `obtained a ${what}`);
+    onChange?.();
   }
 
   start(): void {
@@ -67,23 +80,16 @@ export class KeptCertificate {
   }
 
   async #keep(): Promise<never> {
-    const { file, what, log, obtain, onChange } = this.#options;
+    const { file, what, log, obtain } = this.#options;
     const { signal } = this.#closing;
-    const save = saver(file, log);
-    if (this.current && this.#source !== file) await save(this.current.cert + this.current.key);
+    if (this.current && this.#source !== file) await this.#save(this.current.cert + this.current.key);
     for (let attempts = 1; ; attempts++) {
       for (let wait = this.#untilRenewal(); wait > 0; wait = this.#untilRenewal()) {
         attempts = 1;
         await sleep(Math.min(wait, CHECK_MS), undefined, { signal });
       }
       try {
-        const pair = await obtain(signal);
-        const expires = new Date(validityOf(pair.cert).to);
-        await save(pair.cert + pair.key);
-        this.current = pair;
-        this.problem = undefined;
-        log.info({ expires }, `obtained a ${what}`);
-        onChange?.();
+        await this.adopt(await obtain(signal));
       } catch (error) {
         signal.throwIfAborted();
         if (!this.problem) log.warn({ error: (error as Error).message }, `cannot obtain a ${what}; trying again`);

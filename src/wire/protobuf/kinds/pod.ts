@@ -74,7 +74,13 @@ export const pod: Message = {
   }),
   status: one(3, {
     phase: one(1),
-    conditions: list(2, { type: one(1), status: one(2), lastTransitionTime: one(4, time), reason: one(5) }),
+    conditions: list(2, {
+      type: one(1),
+      status: one(2),
+      lastTransitionTime: one(4, time),
+      reason: one(5),
+      message: one(6),
+    }),
     message: one(3),
     reason: one(4),
     hostIP: one(5),
