@@ -18,11 +18,21 @@ let controller: Awaited<ReturnType<typeof startController>>;
 const imageOf = (pod: any) => pod.spec.containers[0].image;
 const containers = (image: string) => [{ name: 'app', image }];
 
+/** As the node lifecycle controller would. */
+async function setOnline(node: string, online: boolean) {
+  await setReady(cluster, node, online);
+  const taints = online ? null : [{ key: 'node.kubernetes.io/unreachable', effect: 'NoSchedule' }];
+  await cluster.admin.patch(`/api/v1/nodes/${node}`, { spec: { taints } });
+}
+
 /** A DaemonSet with the image `v1`, running on nodes of its own. */
 async function deploy(count: number, annotations: Record<string, string>) {
   const namespace = await cluster.namespace();
   const nodes = Array.from({ length: count }, (_, index) => `${namespace}-${index}`);
-  for (const name of nodes) await addNode(cluster, { name, labels: { fleet: namespace } });
+  for (const name of nodes) {
+    await addNode(cluster, { name, labels: { fleet: namespace } });
+    await setOnline(name, true);
+  }
   const spec = {
     containers: containers('v1'),
     nodeSelector: { fleet: namespace },
@@ -75,12 +85,12 @@ test('AdvancedRollingUpdate goes past an offline node, one pod at a time, and ca
   const fleet = await deploy(3, { [strategyAnnotation]: 'advancedrollingupdate' });
   const [away] = fleet.nodes;
   fleet.offline.add(away);
-  await setReady(cluster, away, false);
+  await setOnline(away, false);
   await fleet.release('v2');
   await fleet.until('v1', 'v2', 'v2');
   expect((await fleet.pods())[away].metadata.deletionTimestamp).toBeUndefined();
   fleet.offline.clear();
-  await setReady(cluster, away, true);
+  await setOnline(away, true);
   await fleet.until('v2', 'v2', 'v2');
   expect(fleet.worst).toBe(1);
 });
@@ -116,7 +126,7 @@ test('a node that is still Ready, but has stopped renewing its Lease, keeps its 
 
 test('OTA marks old pods and deletes none, until a rollback or the end of the strategy takes the mark away', async () => {
   const fleet = await deploy(2, { [strategyAnnotation]: 'ota' });
-  await setReady(cluster, fleet.nodes[0], false);
+  await setOnline(fleet.nodes[0], false);
   const marks = (status?: string) =>
     eventually(async () => {
       const found = Object.values(await fleet.pods()).map((pod) => conditionOf(pod, 'PodNeedUpgrade'));
