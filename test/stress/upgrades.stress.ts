@@ -77,6 +77,7 @@ assert.equal(await post(here, 'imagepull'), 200);
 await hasCondition(here, 'PodImageReady', 'True', 'PullImageSuccess');
 await eventually(async () => (await cluster.admin.list('/apis/batch/v1/jobs')).length === 0, patiently);
 await runs(ota, here, '1');
+await eventually(async () => assert.match(await here.run([...outpostCommand, 'pods']), /ota-\w+ .* Pulled\n/));
 assert.equal(await post(here, 'upgrade'), 200);
 await runs(ota, here, '2');
 
@@ -93,6 +94,7 @@ await runs(rolling, away, '2');
 report('the other node catches up after its return by', (performance.now() - back) / 1000, ' s');
 await runs(ota, away, '1');
 await hasCondition(away, 'PodNeedUpgrade', 'True');
+assert.match(await away.run([...outpostCommand, 'pods']), /ota-\w+ .* Waiting\n/);
 await away.run([...outpostCommand, 'upgrade', left[1].metadata.name, `--kubeconfig=${paths.kubeconfig}`]);
 await runs(ota, away, '2');
 

@@ -1,30 +1,43 @@
 import type { Command } from 'commander';
+import type { PodList } from 'kubernetes-types/core/v1.d.ts';
+import { callJson } from '../../kube/own-request.ts';
 import { UnreachableError } from '../../kube/status.ts';
-import { releaseUpgrade, requestImages } from '../../ota/actions.ts';
+import { type ActionContext, releaseUpgrade, requestImages } from '../../ota/actions.ts';
+import { addLocalNode, type LocalNode, podName } from '../onsite/node.ts';
 import { withInstallation } from '../operator/installation.ts';
-import { addSettings } from '../settings/flags.ts';
-import { settingsTable } from '../settings/index.ts';
 
 const TIMEOUT_MS = 60_000;
 
 export function define(command: Command): void {
   command
-    .argument('<pod>', "A DaemonSet's pod on this node that waits for an upgrade.")
-    .option('-n <namespace>', "The pod's namespace. --namespace does the same.")
+    .argument('<pod>', "A DaemonSet's pod that waits for an upgrade, as `outpost pods` shows.")
     .option('--pull', 'Only pull the new images, and leave the pod running.');
-  const read = addSettings(command, settingsTable, { shown: ['kubeconfig'], installed: true });
-  command.action(async (name: string, flags: { n?: string; namespace?: string[]; pull?: boolean }) => {
-    const target = { namespace: flags.n ?? flags.namespace?.at(-1) ?? 'default', name };
-    const done = await withInstallation(await read(), async (installation) => {
+  // It reads nothing of the node's but its credentials.
+  const open = addLocalNode(command, { needsRoot: false });
+  command.action(async (given: string, { pull }: { pull?: boolean }) => {
+    const node = await open();
+    const name = podName(given);
+    const done = await withInstallation(node.settings, async (installation) => {
       const { options, send } = await installation.connect();
       const { nodeName, clock } = options;
       const signal = AbortSignal.timeout(TIMEOUT_MS);
-      const act = flags.pull ? requestImages : releaseUpgrade;
-      return act({ send, nodeName, caller: { kind: 'node' }, clock, signal }, target).catch((error) => {
-        if (!(error instanceof UnreachableError)) throw error;
-        throw new Error(`only the cluster can make the new pod, so try again when the link is back: ${error.why}`);
-      });
+      const context: ActionContext = { send, nodeName, caller: { kind: 'node' }, clock, signal };
+      const namespace = await namespaceOf(name, node, context);
+      return (pull ? requestImages : releaseUpgrade)(context, { namespace, name });
+    }).catch((error) => {
+      if (!(error instanceof UnreachableError)) throw error;
+      throw new Error(`only the cluster can make the new pod, so try again when the link is back: ${error.why}`);
     });
     process.stdout.write(`${done}\n`);
   });
+}
+
+async function namespaceOf(name: string, node: LocalNode, { send, nodeName, signal }: ActionContext): Promise<string> {
+  if (node.namespace) return node.namespace;
+  const query = new URLSearchParams({ fieldSelector: `spec.nodeName=${nodeName},metadata.name=${name}` });
+  const { items } = await callJson<PodList>(send, 'GET', `/api/v1/pods?${query}`, { signal });
+  const namespaces = items.map(({ metadata }) => metadata?.namespace);
+  if (namespaces.length > 1) throw new Error(`${namespaces.join(' and ')} each have a pod ${name}: choose with -n`);
+  if (!namespaces[0]) throw node.noSuchPod(name);
+  return namespaces[0];
 }

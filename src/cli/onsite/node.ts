@@ -114,7 +114,7 @@ export class LocalNode {
 }
 
 /** Gives a command `-n`, `-A` and the hub's settings. Its action calls the returned function. */
-export function addLocalNode(command: Command): () => Promise<LocalNode> {
+export function addLocalNode(command: Command, { needsRoot = true } = {}): () => Promise<LocalNode> {
   command
     .option('-n, --namespace <name>', 'Only this namespace. (default: all)')
     .addOption(new Option('-A, --all-namespaces', 'The default.').hideHelp());
@@ -122,7 +122,7 @@ export function addLocalNode(command: Command): () => Promise<LocalNode> {
   const table = { ...settingsTable, namespace: { ...settingsTable.namespace, read: (): undefined => undefined } };
   const read = addSettings(command, table, { shown: ['rootDir'], installed: true });
   return async () => {
-    if (process.getuid?.() !== 0) throw new Error(`only root may do this: sudo outpost ${command.name()}`);
+    if (needsRoot && process.getuid?.() !== 0) throw new Error(`only root may do this: sudo outpost ${command.name()}`);
     const { namespace, allNamespaces } = command.opts<{ namespace?: string; allNamespaces?: boolean }>();
     command.setOptionValue('namespace', undefined);
     // As when the output goes to `head`.

@@ -1,5 +1,6 @@
 import { SYSTEM_CLOCK } from '../../base/clock.ts';
 import { type LivePod, lasting, statusWord } from '../../onsite/live-pods.ts';
+import { waitingUpgrade } from '../../ota/conditions.ts';
 import { columns, formatAge } from '../columns.ts';
 
 /** As kubectl prints one object, or several. */
@@ -12,6 +13,8 @@ export function printJson(value: object | readonly object[]): void {
 export function ageOf(time: number): string {
   return Number.isNaN(time) ? '<unknown>' : formatAge((SYSTEM_CLOCK.date() - time) / 1000);
 }
+
+const UPGRADE_WORDS = { pulling: 'Pulling', pulled: 'Pulled', failed: 'PullFailed', outdated: 'PullOutdated' };
 
 const POD_COLUMNS: Readonly<Record<string, (live: LivePod) => string | undefined>> = {
   NAMESPACE: ({ pod }) => pod.metadata?.namespace,
@@ -30,10 +33,17 @@ const POD_COLUMNS: Readonly<Record<string, (live: LivePod) => string | undefined
   },
   AGE: ({ pod }) => ageOf(Date.parse(pod.metadata?.creationTimestamp ?? '')),
   IP: ({ pod }) => pod.status?.podIP,
+  UPGRADE({ pod }): string | undefined {
+    const upgrade = waitingUpgrade(pod);
+    return upgrade && (upgrade.images ? UPGRADE_WORDS[upgrade.images] : 'Waiting');
+  },
 };
 
-/** Like kubectl, it leaves out the namespace where one was asked for. */
+/** Like kubectl, it leaves out the namespace where one was asked for. UPGRADE is there only while one waits. */
 export function podTable(pods: readonly LivePod[], namespace: string | undefined): string {
-  const shown = Object.entries(POD_COLUMNS).slice(namespace ? 1 : 0);
+  const waits = pods.some(({ pod }) => waitingUpgrade(pod));
+  const shown = Object.entries(POD_COLUMNS).filter(
+    ([title]) => (title !== 'NAMESPACE' || !namespace) && (title !== 'UPGRADE' || waits),
+  );
   return columns([shown.map(([title]) => title), ...pods.map((it) => shown.map(([, cell]) => cell(it) ?? '<none>'))]);
 }

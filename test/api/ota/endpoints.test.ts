@@ -147,7 +147,7 @@ test('a trusted program is not the node under a DNS name or an empty token, and 
 test('outpost upgrade pulls, releases, and says why it cannot', async () => {
   const [one, other] = [await daemonPod(), await daemonPod()];
   const run = (...args: string[]) => outpost(['upgrade', `--kubeconfig=${hub.flags.kubeconfig}`, ...args]);
-  expect((await run(one.metadata.name, '-n', namespace, '--pull')).stdout).toContain('pre-pull requested');
+  expect((await run(`pod/${one.metadata.name}`, '--pull')).stdout).toContain('pre-pull requested');
   expect(await run(one.metadata.name, '-n', namespace)).toMatchObject({
     code: 1,
     stderr: expect.stringContaining('still being pulled'),
