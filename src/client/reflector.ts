@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type BackOff, backOff } from '../base/back-off.ts';
 import type { Clock } from '../base/clock.ts';
-import { type ApiResponse, type Handler, header } from '../kube/handler.ts';
+import { type ApiRequest, type ApiResponse, type Handler, header } from '../kube/handler.ts';
 import { ownRequest } from '../kube/own-request.ts';
 import { withQuery } from '../kube/request.ts';
 import { type Status, StatusError } from '../kube/status.ts';
@@ -48,12 +48,7 @@ export async function reflect(handle: Handler, what: ListWatch, store: Reflector
 
   async function list(): Promise<void> {
     store.listing?.();
-    let head: ListHead | undefined;
-    do {
-      const response = await handle(withQuery(request, { limit: PAGE_SIZE, continue: head?.continue }));
-      const { body } = frameList(response) ?? (await refusal(response));
-      head = await body.read((batch) => store.items(batch));
-    } while (head.continue);
+    const head = await listPages(handle, request, (batch) => store.items(batch));
     store.listed(head);
     version = head.resourceVersion;
   }
@@ -94,6 +89,21 @@ export async function reflect(handle: Handler, what: ListWatch, store: Reflector
     before = retries;
     await sleep(backOff(retries, failures), undefined, { signal }).catch(() => {});
   }
+}
+
+/** Reads a list to its last page, and returns that page's head. A refusal throws a `StatusError`. */
+export async function listPages(
+  handle: Handler,
+  request: ApiRequest,
+  take: (batch: RawObject[]) => void,
+): Promise<ListHead> {
+  let head: ListHead | undefined;
+  do {
+    const response = await handle(withQuery(request, { limit: PAGE_SIZE, continue: head?.continue }));
+    const { body } = frameList(response) ?? (await refusal(response));
+    head = await body.read(take);
+  } while (head.continue);
+  return head;
 }
 
 /** The version is too old, or, after a restore of etcd, newer than any that the server has. */

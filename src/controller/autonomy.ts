@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Pod } from 'kubernetes-types/core/v1.d.ts';
 import type { Informer } from '../client/informer.ts';
+import type { PodTolerations } from '../fleet/assessment.ts';
 import { DURATION_ANNOTATION, isTiedToNode } from '../kube/autonomy.ts';
 import { callJson } from '../kube/own-request.ts';
 import type { Permission } from '../kube/permission.ts';
@@ -93,6 +94,10 @@ export class AutonomyController {
 
   checkPodsOn(node: string): void {
     for (const key of this.#podsByNode.get(node) ?? []) this.#check(key);
+  }
+
+  tolerationsOn(node: string): PodTolerations {
+    return Array.from(this.#podsByNode.get(node) ?? [], (key) => this.pods.items.get(key)?.parts.tolerations ?? []);
   }
 
   #index(key: string, from: string | undefined, to: string | undefined): void {

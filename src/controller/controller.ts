@@ -1,5 +1,7 @@
 import { counter, gauge, type Metric, type Observable } from '../base/telemetry.ts';
 import type { Informer } from '../client/informer.ts';
+import { type Assessment, assess } from '../fleet/assessment.ts';
+import { fleetMetrics } from '../fleet/metrics.ts';
 import { lacking, type Permission } from '../kube/permission.ts';
 import { AUTONOMY_PERMISSIONS, AutonomyController } from './autonomy.ts';
 import { type ControllerContext, inform } from './context.ts';
@@ -86,8 +88,15 @@ export async function startController(
     };
   }
 
+  function fleet(): Assessment[] {
+    const date = context.clock.date();
+    return Array.from(nodes.items, ([name, { facts, tainted }]) =>
+      assess(name, facts, tainted ? autonomy.tolerationsOn(name) : undefined, date),
+    );
+  }
+
   function metrics(): Metric[] {
-    const { nodes, pods, waiting } = report();
+    const { ready, nodes, pods, waiting } = report();
     const failures = [...queues, releaser.decisions].reduce((sum, queue) => sum + queue.failures, sites.failures);
     const byAutonomy = Object.entries(nodes).map(([state, value]) => ({ labels: { autonomy: state }, value }));
     return [
@@ -106,6 +115,8 @@ export async function startController(
         "Serving CSRs left alone, as not a hub's.",
         approver?.ignored ?? 0,
       ),
+      // Half a fleet would look like good news.
+      ...(ready ? fleetMetrics(fleet()) : []),
     ];
   }
 

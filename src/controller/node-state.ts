@@ -1,15 +1,10 @@
 import { isIP } from 'node:net';
 import type { Node } from 'kubernetes-types/core/v1.d.ts';
 import { Informer } from '../client/informer.ts';
-import {
-  type Autonomy,
-  autonomyOf,
-  NOT_READY,
-  type ReleaseAfter,
-  releaseAfterOf,
-  UNREACHABLE,
-} from '../kube/autonomy.ts';
-import { MAX_SITE_NODES, MISSED_PEERS_ANNOTATION, POOL_LABEL } from '../kube/site.ts';
+import { isCountingDown } from '../fleet/assessment.ts';
+import { FACT_FIELDS, factsOf, type NodeFacts } from '../fleet/node-facts.ts';
+import { type Autonomy, type ReleaseAfter, releaseAfterOf } from '../kube/autonomy.ts';
+import { MAX_SITE_NODES, MISSED_PEERS_ANNOTATION } from '../kube/site.ts';
 import { fields } from '../wire/fields.ts';
 import type { RawObject } from '../wire/raw-object.ts';
 import type { ControllerContext } from './context.ts';
@@ -32,41 +27,34 @@ export interface NodeState {
   readonly address: string | undefined;
   readonly mayLead: boolean;
   readonly missedPeers: readonly string[];
+  /** For the fleet's metrics. */
+  readonly facts: NodeFacts;
 }
 
-const nodeFields = fields<Node>([
-  'metadata.labels',
-  'metadata.annotations',
-  'spec.taints.key',
-  'spec.taints.effect',
-  'status.addresses',
-  'status.conditions.type',
-  'status.conditions.status',
-  'status.conditions.lastTransitionTime',
-]);
+const nodeFields = fields<Node>([...FACT_FIELDS, 'status.addresses']);
 
 export function readNode(object: RawObject): NodeState {
   return nodeStateOf(nodeFields.read(object), object.meta.uid);
 }
 
-export function nodeStateOf({ metadata = {}, spec, status }: Node, uid: string): NodeState {
+export function nodeStateOf(node: Node, uid: string): NodeState {
+  const { metadata = {}, status } = node;
   const { labels = {}, annotations = {} } = metadata;
-  const tainted = spec?.taints?.some(
-    ({ key, effect }) => effect === 'NoExecute' && [NOT_READY, UNREACHABLE].includes(key),
-  );
+  const facts = factsOf(node);
   const ready = status?.conditions?.find(({ type }) => type === 'Ready');
   const missed = annotations[MISSED_PEERS_ANNOTATION]?.split(',', MAX_SITE_NODES) ?? [];
   return {
     uid,
-    autonomy: autonomyOf(metadata),
+    autonomy: facts.autonomy,
     releaseAfter: releaseAfterOf(metadata),
-    tainted: tainted ?? false,
+    tainted: isCountingDown(facts),
     outage: ready?.status === 'True' ? undefined : (ready?.lastTransitionTime ?? 'unknown'),
-    pool: labels[POOL_LABEL] || undefined,
+    pool: facts.pool,
     // The server lets a node report any text as its address, and a comma in it would add a line to the roster.
     address: status?.addresses?.find(({ type, address }) => type === 'InternalIP' && isIP(address))?.address,
     mayLead: labels[LEADER_LABEL] === 'true',
     missedPeers: missed.map((name) => name.trim()).filter(Boolean),
+    facts,
   };
 }
 

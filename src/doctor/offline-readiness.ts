@@ -25,7 +25,11 @@ export interface OfflineReadiness {
 
 /** The Services that kubelet lists. */
 const ROUTABLE = 'spec.clusterIP!=None';
-const nodeFields = fields<Node>(['metadata.name', 'metadata.uid', 'metadata.labels', 'metadata.annotations']);
+const nodeFields = fields<Node>([
+  ...['name', 'uid', 'resourceVersion', 'labels', 'annotations'].map((field) => `metadata.${field}`),
+  'status.conditions.type',
+  'status.conditions.status',
+]);
 const serviceFields = fields<Service>(['spec.clusterIP', 'spec.ports.port']);
 const podFields = fields<Pod>([
   ...['namespace', 'name', 'uid', 'deletionTimestamp', 'labels', 'annotations', 'ownerReferences'].map(

@@ -2,12 +2,15 @@ import { uptime } from 'node:os';
 import type { Clock } from '../base/clock.ts';
 import { addressOf, type HostPort, hostPort } from '../base/net.ts';
 import type { Log } from '../base/telemetry.ts';
+import { timestamp } from '../fleet/hub-report.ts';
 import type { Cluster } from '../kube/credentials.ts';
 import type { Handler } from '../kube/handler.ts';
 import { type UnservedClient, WHY } from '../server/unserved.ts';
 import type { Store } from '../store/store.ts';
 import { proxyFor } from '../upstream/proxy.ts';
 import type { Upstream } from '../upstream/upstream.ts';
+import type { Health } from './annotation.ts';
+import { LastOutage } from './last-outage.ts';
 import type { Surroundings } from './reboot.ts';
 import { type Rehearsal, rehearse } from './rehearsal.ts';
 import { RequestRecorder } from './request-recorder.ts';
@@ -31,12 +34,19 @@ interface ClientStatus {
   readonly traffic: { readonly unserved?: readonly UnservedClient[] };
 }
 
+/** The part that the Node's annotation tells, besides the verdict. */
+interface HealthStatus {
+  readonly cache?: { readonly problem?: string; readonly damaged: number };
+  readonly credentials: { readonly expires?: string };
+}
+
 /** The hub's part of `outpost doctor`: it remembers what clients ask, and rehearses an outage with that. */
 export class SelfCheck {
   readonly recorder: RequestRecorder;
   readonly #options: SelfCheckOptions;
   readonly #store: Store;
   #stop: (() => void) | undefined;
+  #lastOutage: LastOutage | undefined;
 
   constructor(options: SelfCheckOptions, store: Store) {
     this.#options = options;
@@ -45,7 +55,12 @@ export class SelfCheck {
   }
 
   /** `handle` is the hub's whole chain of stages. `others` are the answers that other commands get on the socket. */
-  async start(handle: Handler, { send, link }: Upstream, status: () => ClientStatus, others: Answers): Promise<void> {
+  async start(
+    handle: Handler,
+    { send, nodeLink: link }: Upstream,
+    status: () => ClientStatus & HealthStatus,
+    others: Answers,
+  ): Promise<void> {
     const { rootDir, nodeName, annotateNode, log, clock } = this.#options;
     const evidence = async (): Promise<Rehearsal> => {
       const { readinessThrough } = await import('./offline-readiness.ts');
@@ -59,12 +74,22 @@ export class SelfCheck {
     if (!annotateNode) return;
     const { publishVerdict } = await import('./annotation.ts');
     const surroundings = (): Surroundings => surroundingsOf(this.#options, status());
-    publishVerdict({ nodeName, send, link, log, clock, evidence, surroundings });
+    this.#lastOutage = new LastOutage(this.#store, link, clock);
+    const health = (): Health => {
+      const { cache, credentials } = status();
+      return {
+        certificateExpires: credentials.expires && timestamp(Date.parse(credentials.expires)),
+        disk: cache?.problem !== undefined ? 'failing' : cache?.damaged ? 'damaged' : 'ok',
+        lastOutage: this.#lastOutage?.get(),
+      };
+    };
+    publishVerdict({ nodeName, send, link, log, clock, evidence, surroundings, health });
   }
 
   /** Before the store closes. */
   close(): void {
     this.#stop?.();
+    this.#lastOutage?.close();
     this.recorder.close();
   }
 }

@@ -13,9 +13,6 @@ export const KUBELET_FLAGS_FILE = '/etc/outpost/kubelet.env';
 /** The unit's RuntimeDirectory. */
 export const RUNTIME_DIR = '/run/outpost';
 
-/** On the Node, with `annotate-node`. */
-export const VERDICT_ANNOTATION = 'outpost/verdict';
-
 export const UNIT_DIR = '/etc/systemd/system';
 export const HUB_UNIT = 'outpost.service';
 export const HUB_UNIT_FILE = `${UNIT_DIR}/${HUB_UNIT}`;

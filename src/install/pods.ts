@@ -3,6 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Lease } from 'kubernetes-types/coordination/v1.d.ts';
 import type { ConfigMap, Container, Node, Pod, Service } from 'kubernetes-types/core/v1.d.ts';
 import { pinsIn } from '../host/credentials/bootstrap.ts';
+import { setAutonomyCondition } from '../kube/fleet.ts';
 import type { Handler } from '../kube/handler.ts';
 import { annotateNode, callJson } from '../kube/own-request.ts';
 import { type Changes, readIfPresent } from './changes.ts';
@@ -37,6 +38,10 @@ export class KubeletView {
 
   unannotate(key: string): Promise<unknown> {
     return annotateNode(this.#handle, this.#nodeName, { [key]: null });
+  }
+
+  removeAutonomyCondition(): Promise<unknown> {
+    return setAutonomyCondition(this.#handle, this.#nodeName, null);
   }
 
   async leaseVersion(): Promise<string | undefined> {

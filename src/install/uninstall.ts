@@ -1,6 +1,7 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
+import { autonomyConditionOf, VERDICT_ANNOTATION } from '../kube/fleet.ts';
 import { MISSED_PEERS_ANNOTATION } from '../kube/site.ts';
 import type { Changes } from './changes.ts';
 import { installedUnits } from './hub-service.ts';
@@ -20,7 +21,6 @@ import {
   REJOIN_UNIT_FILE,
   SETTINGS_FILE,
   UNIT_DIR,
-  VERDICT_ANNOTATION,
 } from './layout.ts';
 import { describeContainers, type KubeletView, restartPods } from './pods.ts';
 import { type RunningContainer, Runtime } from './runtime.ts';
@@ -132,9 +132,12 @@ async function removeAnnotations(installation: Installation, changes: Changes): 
   const keys = [VERDICT_ANNOTATION, MISSED_PEERS_ANNOTATION];
   try {
     const view = await installation.direct();
-    const { annotations = {} } = (await view.node()).metadata ?? {};
+    const node = await view.node();
+    const { annotations = {} } = node.metadata ?? {};
     for (const key of keys.filter((it) => it in annotations))
       await changes.make(`remove the Node's annotation ${key}`, () => view.unannotate(key));
+    if (autonomyConditionOf(node))
+      await changes.make("remove the Node's condition Autonomy", () => view.removeAutonomyCondition());
   } catch (error) {
     const fix = `kubectl annotate node NAME ${keys.map((key) => `${key}-`).join(' ')}`;
     changes.say(

@@ -1,3 +1,4 @@
+import type { Node } from 'kubernetes-types/core/v1.d.ts';
 import { readBody } from './body.ts';
 import type { ApiRequest, Caller, Handler, Headers } from './handler.ts';
 import { parseRequestInfo } from './request.ts';
@@ -55,11 +56,7 @@ export async function callJson<T>(
 }
 
 /** Sets annotations of a Node. `null` removes one. */
-export function annotateNode(
-  handle: Handler,
-  name: string,
-  annotations: Record<string, string | null>,
-): Promise<unknown> {
+export function annotateNode(handle: Handler, name: string, annotations: Record<string, string | null>): Promise<Node> {
   return callJson(handle, 'PATCH', `/api/v1/nodes/${encodeURIComponent(name)}`, {
     signal: AbortSignal.timeout(60_000),
     headers: { 'content-type': 'application/merge-patch+json' },

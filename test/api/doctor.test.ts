@@ -7,7 +7,7 @@ import { SILENT } from '../../src/base/telemetry.ts';
 import { VERSION } from '../../src/base/version.ts';
 import { resolveSettings } from '../../src/cli/settings/flags.ts';
 import { settingsTable } from '../../src/cli/settings/index.ts';
-import { annotator } from '../../src/doctor/annotation.ts';
+import { Annotator } from '../../src/doctor/annotation.ts';
 import { checkCredentials, checkLink } from '../../src/doctor/link.ts';
 import { permissionsFor } from '../../src/doctor/permissions.ts';
 import { fetchRehearsal } from '../../src/doctor/socket.ts';
@@ -223,18 +223,20 @@ test("the Node's annotation is written when the verdict changes, and only then",
   await hub.start();
   const { send, link } = await sendAsNode(cluster, nodeName);
   let writes = 0;
-  const annotate = annotator({
+  const annotator = new Annotator({
     nodeName,
     link,
     log: SILENT,
     clock: SYSTEM_CLOCK,
-    send: (request) => send(request).finally(() => writes++),
+    send: (request) =>
+      send(request).finally(() => request.verb === 'patch' && !request.url.endsWith('/status') && writes++),
+    health: () => ({}),
     evidence: () => fetchRehearsal(rootDir),
     surroundings: () => ({ hub: { host: '127.0.0.1', port: 1 }, servers: [], proxyFor: () => undefined }),
   });
   const since = expect.stringMatching(/^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$/);
   const published = async () => {
-    await annotate();
+    await annotator.check();
     return JSON.parse((await cluster.admin.get(created)).metadata.annotations['outpost/verdict']);
   };
   for (let again = 0; again < 2; again++) {

@@ -305,11 +305,15 @@ test('doctor passes the node, and the hub publishes that', async () => {
   const { metadata } = await eventually(
     async () => {
       const node = await rig.cluster.admin.get(`/api/v1/nodes/${rig.nodeName}`);
+      expect(node.status.conditions).toContainEqual(expect.objectContaining({ type: 'Autonomy', status: 'False' }));
       return node.metadata.annotations['outpost/verdict']?.includes('"ready"') === true && node;
     },
     { timeout: 150_000 },
   );
-  expect(JSON.parse(metadata.annotations['outpost/verdict']).version).toBe((await hubStatus()).version);
+  const { version, credentials } = await hubStatus();
+  const report = JSON.parse(metadata.annotations['outpost/verdict']);
+  expect(report).toMatchObject({ version, disk: 'ok' });
+  expect(report.certificateExpires).toBe(credentials.expires?.replace('.000', ''));
 });
 
 test("doctor finds an image that is not on the node, and a change to kubelet's unit that the drop-in hides", async () => {
@@ -407,8 +411,9 @@ test('uninstall refuses while a container or a CNI file names the hub, and then 
 
   await succeed('uninstall', '--force');
   expect(await rig.run(['ls', `${rootDir}/cache`])).toBe('theirs\n');
-  const { metadata } = await rig.cluster.admin.get(`/api/v1/nodes/${rig.nodeName}`);
+  const { metadata, status } = await rig.cluster.admin.get(`/api/v1/nodes/${rig.nodeName}`);
   expect(metadata.annotations).not.toHaveProperty(['outpost/verdict']);
+  expect(status.conditions.map(({ type }: any) => type)).not.toContain('Autonomy');
   await rig.run(['rm', settingsFile]);
   await expectNodeAsItWas();
   expect(await succeed('uninstall')).toContain('not installed');

@@ -56,7 +56,7 @@ export async function binary(name: string, sources: Sources = {}): Promise<strin
 }
 
 /** The target appears whole or not at all, so an interrupted download is simply repeated. */
-async function install(cache: string, target: string, fill: (directory: string) => Promise<void>) {
+export async function install(cache: string, target: string, fill: (directory: string) => Promise<void>) {
   await mkdir(cache, { recursive: true });
   const staging = await mkdtemp(join(cache, 'partial-'));
   try {

@@ -49,10 +49,11 @@ export async function startController(flags: Flags) {
   const daemon = new Daemon(command, { env: { NODE_OPTIONS: undefined } }).start();
   const admin = new Client({ url: `http://127.0.0.1:${port}`, headers: { connection: 'close' } });
   await daemon.until(async () => (await admin.request('/v1/readyz')).status === 200);
+  const metrics = async () => (await admin.request('/metrics')).text;
   const metric = async (name: string) => {
-    const { text } = await admin.request('/metrics');
+    const text = await metrics();
     return Number(new RegExp(`^outpost_controller_${name} (.*)`, 'm').exec(text)![1]);
   };
   const idle = () => eventually(async () => (await metric('waiting')) === 0, { timeout: 900_000 });
-  return { daemon, metric, idle };
+  return { daemon, metric, metrics, idle };
 }

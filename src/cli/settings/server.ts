@@ -48,7 +48,7 @@ export function podAddress(settings: Values<typeof serverSettings>): string {
 
 export const doctorSettings = {
   annotateNode: toggle(
-    "Keep the hub's version, and whether the pods would start after an offline reboot, in the Node's annotation outpost/verdict.",
+    "Keep the Node's annotation outpost/verdict, which outpost fleet reads, and its Autonomy condition.",
     false,
   ),
 };

@@ -1,6 +1,13 @@
 import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
-import { durationAnnotation, edgeLabel, installController, startController } from '../../support/controller.ts';
-import { type ControlPlane, eventually, node, pod, startCluster, unique } from '../../support/index.ts';
+import {
+  durationAnnotation,
+  edgeLabel,
+  installController,
+  poolLabel,
+  startController,
+} from '../../support/controller.ts';
+import { shopNode } from '../../support/fleet.ts';
+import { type ControlPlane, eventually, node, outpost, pod, startCluster, unique } from '../../support/index.ts';
 
 const UNREACHABLE = 'node.kubernetes.io/unreachable';
 const NOT_READY = 'node.kubernetes.io/not-ready';
@@ -156,6 +163,24 @@ test('a malformed duration gives one Event on the node and changes nothing', asy
     { reason: 'MalformedAutonomyDuration', message: expect.stringContaining('"3 days"') },
   ]);
   expect(await isUntouched(extended)).toBe(true);
+});
+
+test('the controller exports what `outpost fleet` prints', async () => {
+  const report = { offlineReboot: 'blocked', reasons: ['bypass'] };
+  await cluster.admin.create(shopNode('away', { pool: 'north', silentFor: 600, autonomy: '30m', report }));
+  const cloud = await newNode(undefined, {});
+  await tolerates(await newPod('away'), [1800, 1800]);
+  const lines = await eventually(async () => {
+    const args = ['fleet', `--kubeconfig=${cluster.kubeconfig()}`, '-o', 'json', '-l', `${poolLabel}=north`];
+    const [{ eviction, downSince }] = JSON.parse((await outpost(args)).stdout);
+    const at = Date.parse(eviction.at) / 1000;
+    expect(at).toBe(Date.parse(downSince) / 1000 + 1800);
+    const lines = (await replicas[0].metrics()).split('\n');
+    expect(lines).toContain(`outpost_fleet_node_eviction_timestamp_seconds{node="away",pool="north"} ${at}`);
+    return lines;
+  });
+  expect(lines).toContain('outpost_fleet_node_reboot_reason{node="away",pool="north",reason="bypass"} 1');
+  expect(lines.filter((line) => line.includes(cloud))).toEqual([]);
 });
 
 test('a replica that starts when all is right writes nothing, and stops cleanly', async () => {
