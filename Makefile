@@ -1,6 +1,6 @@
 TSX := node --import tsx
 
-.PHONY: build lint test bench stress demo playground cluster dist
+.PHONY: build lint test bench stress demo playground cluster dist image manifests
 
 build: node_modules
 	@node build.mjs
@@ -34,5 +34,11 @@ playground: build
 cluster: node_modules
 	@$(TSX) test/support/keep-cluster.ts
 
-dist: node_modules
-	@node build.mjs --tarball
+# Both carry their own Node.js. ARCH is amd64 or arm64, and IMAGE the image's name. See docs/development.md.
+dist image: node_modules
+	@node build.mjs --package
+	@$(TSX) packaging/pack.ts $@
+
+# Writes the plain manifests in config/ from the chart.
+manifests: node_modules
+	@$(TSX) test/support/write-manifests.ts

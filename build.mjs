@@ -1,26 +1,23 @@
-// Bundles the program into dist/. --package adds what a published copy needs, and --tarball packs that with Node.js.
+// Bundles the program into dist/. --package adds what a published copy needs. packaging/ packs that with Node.js.
 import { execFileSync } from 'node:child_process';
 import {
   chmodSync,
-  cpSync,
   existsSync,
   mkdirSync,
-  mkdtempSync,
   readdirSync,
   readFileSync,
   realpathSync,
   renameSync,
   rmSync,
-  symlinkSync,
   unlinkSync,
   writeFileSync,
 } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { dirname, join } from 'node:path';
+import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 
-const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' }, tarball: { type: 'boolean' } } });
-const { name, version } = JSON.parse(readFileSync('package.json', 'utf8'));
+const { values: wanted } = parseArgs({ options: { package: { type: 'boolean' } } });
+const { name, engines } = JSON.parse(readFileSync('package.json', 'utf8'));
+const NODE = Number(/\d+/.exec(engines.node)[0]);
 const FILTER_API = 'src/filtering/api.ts';
 /**
  * Both shell and JavaScript. glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub
@@ -66,12 +63,13 @@ const builds = await Promise.all([
 const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
 writeFileSync('dist/program.js', readFileSync('dist/program.js', 'utf8').replace(/[\u0080-\uffff]/g, escaped));
 chmodSync('dist/outpost.js', 0o755);
-execFileSync(process.execPath, ['dist/precompile.js'], { env: {} });
-if (wanted.package || wanted.tarball) {
+// An older Node.js can build the program, though not run it.
+if (Number.parseInt(process.versions.node, 10) >= NODE)
+  execFileSync(process.execPath, ['dist/precompile.js'], { env: {} });
+if (wanted.package) {
   writeFilterTypes();
   writeLicences();
 }
-if (wanted.tarball) await writeTarball();
 
 function bundle(entryPoints, options) {
   return build({
@@ -79,7 +77,7 @@ function bundle(entryPoints, options) {
     outdir: 'dist',
     bundle: true,
     platform: 'node',
-    target: 'node26',
+    target: `node${NODE}`,
     minify: true,
     legalComments: 'none',
     metafile: true,
@@ -122,26 +120,4 @@ function writeLicences() {
     return [`# ${library.name} ${library.version} (${library.license})`, ...texts].join('\n\n');
   });
   writeFileSync('dist/bundled-licences.txt', notices.join('\n\n'));
-}
-
-/** Laid out like /usr/local, for this machine's architecture, with the Node.js that runs this script. */
-async function writeTarball() {
-  if (process.config.variables.node_shared) {
-    throw new Error(`${process.execPath} needs its distribution's libraries. Build with a Node.js from nodejs.org.`);
-  }
-  const { tsImport } = await import('tsx/esm/api');
-  const { copyProgram } = await tsImport('./src/install/program.ts', import.meta.url);
-  const stage = mkdtempSync(join(tmpdir(), 'outpost-dist-'));
-  const home = join(stage, 'lib', name);
-  await copyProgram(home, 'copy');
-  const prefix = dirname(dirname(process.execPath));
-  const licence = ['LICENSE', 'share/doc/nodejs/copyright'].map((file) => join(prefix, file)).find(existsSync);
-  if (licence) cpSync(licence, join(home, 'bin/node.LICENSE'));
-  mkdirSync(join(stage, 'bin'));
-  symlinkSync(`../lib/${name}/bin/outpost`, join(stage, 'bin/outpost'));
-  const tarball = `${name}-${version}-linux-${process.arch}.tar.gz`;
-  const flags = ['--owner=0', '--group=0', '--mode=go=rX', '--directory', stage];
-  execFileSync('tar', ['-czf', tarball, ...flags, 'bin/outpost', `lib/${name}`]);
-  rmSync(stage, { recursive: true });
-  console.log(tarball);
 }

@@ -1,3 +1,4 @@
+# Made from chart/templates/controller-certificates.yaml by `make manifests`. Edit that.
 # Only for `outpost controller --approve-serving-certs`. Read "Serving certificates" in docs/controller.md first.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

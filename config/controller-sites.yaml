@@ -1,3 +1,4 @@
+# Made from chart/templates/controller-sites.yaml by `make manifests`. Edit that.
 # Lets the controller keep each site's roster and leaders, and lets nodes read them. See "Sites" in docs/controller.md.
 # Apply it after controller.yaml. The controller notices within 30 seconds, with no restart.
 # If you set --namespace, change it in the two Roles and the two RoleBindings, but not in the subject.

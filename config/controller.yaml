@@ -1,5 +1,6 @@
+# Made from chart/templates/controller.yaml by `make manifests`. Edit that.
 # Keeps pods from being evicted while their node is only offline. See docs/controller.md.
-# Build the image from the Containerfile, and put its name below.
+# Its image is the one that `make image` builds.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -68,13 +69,18 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - { key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"] }
-      nodeSelector: { kubernetes.io/os: linux }
+      nodeSelector:
+        kubernetes.io/os: linux
       tolerations:
-        - { key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule }
+        - effect: NoSchedule
+          key: node-role.kubernetes.io/control-plane
+          operator: Exists
       containers:
         - name: controller
           image: localhost/kube-outpost:0.1.0
-          args: [controller, --bind-address=0.0.0.0]
+          args:
+            - controller
+            - --bind-address=0.0.0.0
           ports:
             - { name: admin, containerPort: 10271 }
           livenessProbe:
@@ -84,8 +90,11 @@ spec:
             httpGet: { path: /v1/readyz, port: admin }
             timeoutSeconds: 5
           resources:
-            requests: { cpu: 20m, memory: 128Mi }
-            limits: { memory: 512Mi }
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 20m
+              memory: 128Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             runAsNonRoot: true
@@ -93,3 +102,17 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
             seccompProfile: { type: RuntimeDefault }
+---
+# For the metrics.
+apiVersion: v1
+kind: Service
+metadata:
+  name: outpost-controller
+  namespace: kube-system
+  labels: { app.kubernetes.io/name: outpost-controller }
+  annotations: { prometheus.io/scrape: "true", prometheus.io/port: "10271" }
+spec:
+  clusterIP: None
+  selector: { app.kubernetes.io/name: outpost-controller }
+  ports:
+    - { name: metrics, port: 10271, targetPort: admin }

@@ -1,3 +1,4 @@
+# Made from chart/templates/daemonset-strategies.yaml by `make manifests`. Edit that.
 # Only for `outpost controller --daemonset-strategies`. See docs/upgrades.md.
 # Hubs with --ota-upgrades need no rule: a node may already delete its own pods, and write their status.
 apiVersion: rbac.authorization.k8s.io/v1

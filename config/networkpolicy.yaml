@@ -1,3 +1,4 @@
+# Made from chart/templates/networkpolicy.yaml by `make manifests`. Edit that.
 # Pods in a namespace that denies egress by default reach the API through the hub, so admit its address there:
 #   kubectl apply --namespace NAMESPACE -f networkpolicy.yaml
 # Apply it only beside such a policy. Alone, it makes the hub the one thing that these pods can reach.

@@ -1,3 +1,4 @@
+# Made from chart/templates/rbac.yaml by `make manifests`. Edit that.
 # What the hub reads beyond a node's own rights:  kubectl apply -f rbac.yaml
 # The hub runs without any of it, short of the feature named above each role. `outpost doctor` says what is missing.
 

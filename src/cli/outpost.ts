@@ -18,6 +18,7 @@ const COMMANDS = {
   upgrade: "Release the upgrade that a DaemonSet's pod on this node waits for.",
   install: 'Install or upgrade the hub on this node, and point kubelet at it.',
   uninstall: 'Restore this node to how it was without the hub.',
+  installer: "Run install or uninstall on a node from the chart's DaemonSet.",
   fleet: 'Show every node of a cluster, the worst first.',
   controller: 'Run the cloud-side controller.',
 };

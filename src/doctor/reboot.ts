@@ -1,3 +1,4 @@
+import { isInstallerPod } from '../install/installer-pod.ts';
 import type { Kubelet } from '../install/kubelet.ts';
 import { containersOf } from '../install/pods.ts';
 import { Runtime } from '../install/runtime.ts';
@@ -143,8 +144,9 @@ export function needingRemoteDns(pods: readonly Pod[]): string[] {
     .map(({ metadata }) => keyOf(metadata));
 }
 
-function startsAgain({ metadata, spec, status }: Pod): boolean {
-  if (metadata?.deletionTimestamp) return false;
+function startsAgain(pod: Pod): boolean {
+  const { metadata, spec, status } = pod;
+  if (metadata?.deletionTimestamp || isInstallerPod(pod)) return false;
   return status?.phase === 'Pending' || (status?.phase === 'Running' && spec?.restartPolicy !== 'Never');
 }
 

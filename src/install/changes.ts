@@ -1,5 +1,5 @@
-import { existsSync, readFileSync } from 'node:fs';
-import { rm } from 'node:fs/promises';
+import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { rm, rmdir } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { syncDirectory, writeAtomically } from '../base/atomic-file.ts';
@@ -17,6 +17,7 @@ export interface ChangeOptions {
   print(line: string): void;
 }
 
+export const ROLLING_BACK = 'Rolling back.';
 const POLL_MS = 250;
 
 /** Every change to the node goes through here, so a dry run shows them all and a failure can take them back. */
@@ -40,7 +41,7 @@ export class Changes {
     } catch (error) {
       const why = this.#options.signal.aborted ? 'interrupted' : (error as Error).message;
       if (this.#undo.length === 0) throw new Error(why);
-      this.say('Rolling back.');
+      this.say(ROLLING_BACK);
       const failures: string[] = [];
       for (const undo of this.#undo.reverse()) await undo().catch((failure: Error) => failures.push(failure.message));
       const outcome = failures.length > 0 ? `The rollback failed in part: ${failures.join('; ')}` : 'Rolled back.';
@@ -79,6 +80,12 @@ export class Changes {
 
   async remove(path: string): Promise<void> {
     if (existsSync(path)) await this.make(`remove ${path}`, () => removeDurably(path));
+  }
+
+  async removeIfEmpty(dir: string): Promise<void> {
+    if (!existsSync(dir) || readdirSync(dir).length > 0) return;
+    // A mount point or a link is the operator's.
+    await this.make(`remove ${dir}`, () => rmdir(dir).catch(() => this.say(`${dir} is empty, and stays.`)));
   }
 
   waitUntil(what: string, holds: () => boolean | Promise<boolean>): Promise<void> {

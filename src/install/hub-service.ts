@@ -146,6 +146,9 @@ export interface InstallOptions {
   /** The text of the settings file. */
   readonly settings: string;
   readonly restartPods: boolean;
+  /** Refuses an upgrade that only an API server could prove right. */
+  readonly requireLink: boolean;
+  readonly linkCommand: boolean;
   /** As the filters of the last install show them to kubelet. */
   podsAsInstalled(): Promise<Pods>;
 }

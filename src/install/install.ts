@@ -2,6 +2,7 @@ import { VERSION } from '../base/version.ts';
 import { readKubeconfig } from '../host/credentials/kubeconfig.ts';
 import { continues, membershipOf } from '../host/membership.ts';
 import { type Changes, readIfPresent } from './changes.ts';
+import { linkCommand } from './command-link.ts';
 import { type InstallOptions, startHub } from './hub-service.ts';
 import { type Installation, namesEndpoint } from './installation.ts';
 import { runningKubelet } from './kubelet.ts';
@@ -32,7 +33,7 @@ export async function install(options: InstallOptions): Promise<void> {
       () => true,
       async (error: Error) => {
         // An upgrade needs no link. But where the running hub has one, the new settings are at fault.
-        if (upgrade && !(await installation.state())?.online) return false;
+        if (upgrade && !options.requireLink && !(await installation.state())?.online) return false;
         throw new Error(`the hub could not read its Node with these settings: ${error.message}`);
       },
     );
@@ -48,6 +49,7 @@ export async function install(options: InstallOptions): Promise<void> {
     else if (online) await awaitLeaseRenewal(installation, changes);
   });
   await changes.setFile(PROVEN_SETTINGS_FILE, options.settings, '');
+  if (options.linkCommand) await linkCommand(changes);
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
   try {
     if (!online && !changes.dryRun) await nameWaitingFilters(installation, changes);

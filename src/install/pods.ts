@@ -8,6 +8,7 @@ import type { Handler } from '../kube/handler.ts';
 import { annotateNode, callJson } from '../kube/own-request.ts';
 import { type Changes, readIfPresent } from './changes.ts';
 import { stopPod } from './hooks.ts';
+import { isInstallerContainer } from './installer-pod.ts';
 import type { RunningContainer, Runtime } from './runtime.ts';
 
 const ANSWER_MS = 30_000;
@@ -61,6 +62,7 @@ export async function withOldAddress(running: RunningContainer[], view: KubeletV
   const pods = await view.pods();
   const service = await view.get<Service>('/api/v1/namespaces/default/services/kubernetes');
   return running.filter((container) => {
+    if (isInstallerContainer(container)) return false;
     const spec = specOf(container, pods);
     const own = spec?.env?.findLast(({ name }) => name === HOST);
     const address = own ? own.value : spec?.envFrom ? undefined : service.spec?.clusterIP;

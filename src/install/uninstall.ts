@@ -1,11 +1,13 @@
 import { existsSync, readdirSync } from 'node:fs';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
 import { autonomyConditionOf, VERDICT_ANNOTATION } from '../kube/fleet.ts';
 import { MISSED_PEERS_ANNOTATION } from '../kube/site.ts';
 import type { Changes } from './changes.ts';
+import { unlinkCommand } from './command-link.ts';
 import { installedUnits } from './hub-service.ts';
 import { cacheFiles, type Installation, namesEndpoint, removeInterface } from './installation.ts';
+import { isInstallerContainer } from './installer-pod.ts';
 import { findKubelet, type Kubelet, runningKubelet } from './kubelet.ts';
 import {
   DOWNGRADE_DROP_IN,
@@ -31,19 +33,34 @@ export interface UninstallOptions {
   readonly changes: Changes;
   readonly restartPods: boolean;
   readonly force: boolean;
+  readonly purge: boolean;
 }
 
 const CNI_DIR = '/etc/cni/net.d';
 
+const KEY_FILES = ['ca.crt', 'local.pem', 'service.pem', 'cluster-serving.pem', 'client.pem', 'cluster-ca.crt'];
+
 /** Takes kubelet off the hub, then the pods, and only then the hub off the node. It can be run again at any point. */
 export async function uninstall(options: UninstallOptions): Promise<void> {
   const { installation, changes } = options;
-  if (![HUB_UNIT_FILE, HUB_KUBECONFIG, PROGRAM_DIR].some(existsSync)) {
-    return changes.say('kube-outpost is not installed on this node.');
+  const installed = [HUB_UNIT_FILE, HUB_KUBECONFIG].some(existsSync);
+  if (installed) await releaseNode(options);
+  // An install that was rolled back leaves this directory, a cache and keys.
+  const used = installed || existsSync(PROGRAM_DIR);
+  if (used) await removeHub(installation, changes);
+  else changes.say('kube-outpost is not installed on this node.');
+  if (options.purge && (used || existsSync(SETTINGS_FILE))) await purge(installation, changes);
+  else if (used) {
+    changes.say(
+      `${SETTINGS_FILE} and the keys in ${installation.rootDir} stay, for a later install. --purge removes them.`,
+    );
   }
+}
+
+async function releaseNode(options: UninstallOptions): Promise<void> {
+  const { changes } = options;
   if (options.force && !options.restartPods) await releaseKubelet(changes);
   else await releaseEverything(options);
-  await removeHub(installation, changes);
 }
 
 async function releaseEverything({
@@ -121,10 +138,18 @@ async function removeHub(installation: Installation, changes: Changes): Promise<
   const settings = [HUB_KUBECONFIG, KUBELET_FLAGS_FILE, ENVIRONMENT_FILE, PROVEN_SETTINGS_FILE];
   for (const path of [...state, ...unitFiles, ...settings]) await changes.remove(path);
   await changes.systemctl('daemon-reload');
+  await unlinkCommand(changes);
   await changes.remove(PROGRAM_DIR);
-  changes.say(
-    `${SETTINGS_FILE} and the keys in ${installation.rootDir} stay, for a later install. You may delete them.`,
-  );
+}
+
+/** By name, as for the cache: the root directory may not be the hub's alone. The settings go last, since they name it. */
+async function purge({ rootDir, cacheDir }: Installation, changes: Changes): Promise<void> {
+  const pki = join(rootDir, 'pki');
+  for (const name of KEY_FILES) await changes.remove(join(pki, name));
+  for (const file of [`${SETTINGS_FILE}.rejected`, SETTINGS_FILE]) await changes.remove(file);
+  for (const dir of [pki, cacheDir, rootDir, dirname(SETTINGS_FILE), dirname(DOWNGRADE_DROP_IN)]) {
+    await changes.removeIfEmpty(dir);
+  }
 }
 
 /** Nothing would keep them true. With --force the server may be out of reach, which must not stop the rest. */
@@ -148,10 +173,12 @@ async function removeAnnotations(installation: Installation, changes: Changes): 
 
 /** Static pods, whose UIDs are plain hashes, get the variables too, but have no account to use them with. */
 function usersOf({ host, port }: HostPort, running: RunningContainer[]): RunningContainer[] {
-  return running.filter(
-    ({ env, podUid }) =>
-      env.KUBERNETES_SERVICE_HOST === host && env.KUBERNETES_SERVICE_PORT === String(port) && podUid.includes('-'),
-  );
+  return running
+    .filter((container) => !isInstallerContainer(container))
+    .filter(
+      ({ env, podUid }) =>
+        env.KUBERNETES_SERVICE_HOST === host && env.KUBERNETES_SERVICE_PORT === String(port) && podUid.includes('-'),
+    );
 }
 
 /** Calico and Multus copy the API's address into their files. */

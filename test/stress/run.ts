@@ -19,6 +19,7 @@ const lanes = [
     'model',
     'fuzz',
     'installed',
+    'chart',
     'verdicts',
     'upgrades',
   ],

@@ -15,6 +15,7 @@ const envtestBinaries = ['etcd', 'kube-apiserver', 'kubectl'];
 /** What is fetched from conda-forge together, into one directory of the cache. */
 function condaEnvironment(program: string) {
   if (program === 'coredns') return { directory: 'conda-coredns', packages: ['coredns'] };
+  if (program === 'helm') return { directory: 'conda-helm', packages: ['kubernetes-helm'] };
   const parts = ['server', 'node', 'client'].map((part) => `kubernetes-${part}=${kubernetes}`);
   return { directory: `conda-${kubernetes}`, packages: [...parts, 'etcd'] };
 }
@@ -31,7 +32,7 @@ export function findIn(path: string | undefined, name: string) {
   return directories.map((directory) => join(directory, name)).find(existsSync);
 }
 
-/** The path of etcd, CoreDNS or a Kubernetes program: from KUBEBUILDER_ASSETS, PATH, conda-forge or envtest. */
+/** The path of etcd, CoreDNS, helm or a Kubernetes program: from KUBEBUILDER_ASSETS, PATH, conda-forge or envtest. */
 export async function binary(name: string, sources: Sources = {}): Promise<string> {
   // Many machines have a kubectl of some other version on PATH.
   const beside = name === 'kubectl' && findIn(dirname(await binary('kube-apiserver', sources)), name);

@@ -25,35 +25,56 @@ const YURTHUB = { host: '127.0.0.1', port: 10261 };
 
 export function define(command: Command): void {
   command.option('--restart-pods', 'Restart the pods that still have the old API address, one at a time.');
+  command.option('--require-link', 'Change nothing while the API server is out of reach.');
+  // For `installer`. After an install with npm, the link could hide the command that npm upgrades.
+  command.addOption(new Option('--link-command').hideHelp());
   // For the hub's unit; see `downgradeDropIn`.
   command.addOption(new Option('--prepare-downgrade').hideHelp());
   const begin = addChanges(command);
   const read = addSettings(command, settingsTable, { shown: ['nodeName', 'kubeconfig', 'rootDir'], installed: true });
   command.addHelpText('after', `\nEvery flag of \`outpost serve\` is accepted too, and saved in ${SETTINGS_FILE}.`);
-  command.action(async ({ restartPods = false, config, prepareDowngrade: downgrading, ...flags }) => {
-    if (downgrading) return withInstallation(await installedSettings(), prepareDowngrade);
-    const changes = await begin();
-    const kubelet = findKubelet();
-    const given = await read();
-    const found = await learnFrom(kubelet, given);
-    const settings = { ...given, ...found };
+  command.action(
+    async ({
+      restartPods = false,
+      requireLink = false,
+      linkCommand = false,
+      config,
+      prepareDowngrade: downgrading,
+      ...flags
+    }) => {
+      if (downgrading) return withInstallation(await installedSettings(), prepareDowngrade);
+      const changes = await begin();
+      const kubelet = findKubelet();
+      const given = await read();
+      const found = await learnFrom(kubelet, given);
+      const settings = { ...given, ...found };
 
-    const text = config
-      ? readFileSync(config, 'utf8')
-      : (readIfPresent(SETTINGS_FILE) ?? readFileSync(join(PACKAGE_DIR, 'config/outpost.yaml'), 'utf8'));
-    const inFile = config ? readSettingsFile(config, settingsTable) : {};
-    const values = Object.entries(settingsTable as SettingsTable).flatMap(([key, { placeholder, many }]) => {
-      // A relative path would mean another file in /etc/outpost.
-      const resolved = key in found || (placeholder.startsWith('path') && (key in flags || key in inFile));
-      if (resolved) return [[flagOf(key), settings[key as keyof Settings]]];
-      return key in flags ? [[flagOf(key), many ? flags[key] : flags[key].at(-1)]] : [];
-    });
-    await withInstallation(settings, async (installation) => {
-      await installation.connect();
-      const edited = withSettings(text, Object.fromEntries(values));
-      await install({ installation, kubelet, changes, restartPods, settings: edited, podsAsInstalled });
-    });
-  });
+      const text = config
+        ? readFileSync(config, 'utf8')
+        : (readIfPresent(SETTINGS_FILE) ?? readFileSync(join(PACKAGE_DIR, 'config/outpost.yaml'), 'utf8'));
+      const inFile = config ? readSettingsFile(config, settingsTable) : {};
+      const values = Object.entries(settingsTable as SettingsTable).flatMap(([key, { placeholder, many }]) => {
+        // A relative path would mean another file in /etc/outpost.
+        const resolved = key in found || (placeholder.startsWith('path') && (key in flags || key in inFile));
+        if (resolved) return [[flagOf(key), settings[key as keyof Settings]]];
+        return key in flags ? [[flagOf(key), many ? flags[key] : flags[key].at(-1)]] : [];
+      });
+      await withInstallation(settings, async (installation) => {
+        await installation.connect();
+        const edited = withSettings(text, Object.fromEntries(values));
+        await install({
+          installation,
+          kubelet,
+          changes,
+          restartPods,
+          requireLink,
+          linkCommand,
+          settings: edited,
+          podsAsInstalled,
+        });
+      });
+    },
+  );
 }
 
 function installedSettings(): Promise<Settings> {
