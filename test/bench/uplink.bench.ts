@@ -1,20 +1,8 @@
 // Bytes on the uplink, TLS included, for readers of 5,000 Services through the hub and connected directly.
-import { once } from 'node:events';
-import { connect } from 'node:http2';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { ApiResponse } from '../../src/kube/handler.ts';
-import { frameList, frameWatch } from '../../src/wire/framing.ts';
-import {
-  eventually,
-  protobuf,
-  type Relay,
-  service,
-  startCluster,
-  startHub,
-  startRelay,
-  times,
-} from '../support/index.ts';
+import { eventually, type Relay, service, startCluster, startHub, startRelay, times } from '../support/index.ts';
 import { figure, table, target } from './measure.ts';
+import { startReader } from './reader.ts';
 
 const count = 5000;
 const cluster = await startCluster();
@@ -27,36 +15,8 @@ for (let i = 0; i < 10; i++) {
   await cluster.grant(`system:serviceaccount:${namespace}:reader-${i}`, [{ resources: ['services'] }]);
 }
 
-/** Lists and watches as client-go does: HTTP/2, protobuf, gzip, and no new list after a broken watch. */
-function reader(url: string, ca: string, token: string) {
-  const versions = new Map<string, string>();
-  const session = connect(url, { ca }).on('error', () => {});
-  const headers = {
-    authorization: `Bearer ${token}`,
-    accept: protobuf,
-    'accept-encoding': 'gzip',
-    'user-agent': 'coredns/1.12',
-  };
-  const get = async (query: string): Promise<ApiResponse> => {
-    const body = session.request({ ':path': `/api/v1/services?${query}`, ...headers });
-    const [{ ':status': status, ...rest }] = await once(body, 'response');
-    return { status, headers: rest, body };
-  };
-  const keep = ({ meta }: { meta: { name: string; resourceVersion: string } }) =>
-    versions.set(meta.name, meta.resourceVersion);
-  const reading = async () => {
-    const { resourceVersion } = await frameList(await get('limit=500&resourceVersion=0'))!.body.read((batch) =>
-      batch.forEach(keep),
-    );
-    const watch = frameWatch(
-      await get(`watch=true&allowWatchBookmarks=true&timeoutSeconds=500&resourceVersion=${resourceVersion}`),
-    )!;
-    for await (const batch of watch.body.events) for (const { object } of batch) keep(object);
-  };
-  reading().catch((error) => session.destroyed || console.error(error));
-  const current = () => services.every(({ metadata }) => versions.get(metadata.name) === metadata.resourceVersion);
-  return { current, stop: () => session.destroy() };
-}
+const reader = (url: string, ca: string, token: string) =>
+  startReader({ url, ca, token, agent: 'coredns/1.12', paths: ['/api/v1/services'] });
 
 let round = 0;
 async function change(changes: number) {
@@ -67,7 +27,7 @@ async function change(changes: number) {
 }
 
 const allCurrent = (readers: ReturnType<typeof reader>[]) =>
-  eventually(() => readers.every(({ current }) => current()));
+  eventually(() => readers.every(({ has }) => services.every(has)));
 
 /** What has crossed the link since the last call, once it has gone quiet. */
 async function spent(link: Relay) {

@@ -16,6 +16,7 @@ const lanes = [
     'access',
     'odd-input',
     'leases',
+    'site',
     'model',
     'fuzz',
     'installed',
