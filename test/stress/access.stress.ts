@@ -2,11 +2,14 @@
 import assert from 'node:assert/strict';
 import { accountOf, cutLink, restartOffline } from '../api/cache/outage.ts';
 import { table } from '../bench/measure.ts';
-import { type Client, type ClientOptions, eventually, run, secret } from '../support/index.ts';
+import { createAuthority, issue, type KeyPair } from '../support/authority.ts';
+import { type Client, type ClientOptions, eventually, freePort, run, secret, unique } from '../support/index.ts';
+import { askAsNode } from '../support/site.ts';
 import { assertSound, report, size } from './scenario.ts';
 import { openScene } from './scene.ts';
 
-const scene = await openScene('access', { objects: 1, flags: { 'cache-agents': '*' } });
+const leading = { 'serve-followers': true, 'node-ip': '127.0.0.1', 'multiplexer-port': await freePort() };
+const scene = await openScene('access', { objects: 1, flags: { 'cache-agents': '*', ...leading } });
 const { hub, namespace } = scene;
 const { cluster } = hub;
 const elsewhere = await cluster.namespace();
@@ -97,10 +100,78 @@ for (const { caller, port, ask, direct } of cases) {
 }
 assert((await hub.metric('outpost_shared_readers')) > 0, 'nothing is shared');
 
+// Other nodes ask the hub as their leader, for whole resources. Every node may read Services, and few EndpointSlices.
+const [sliceReader, almighty, formerReader] = ['reader', 'almighty', 'revoked'].map((name) => unique(name));
+const sliceRule = { apiGroups: ['discovery.k8s.io'], resources: ['endpointslices'] };
+const [revokeNode] = await Promise.all([
+  ...[formerReader, sliceReader, hub.nodeName].map((name) => cluster.grant(`system:node:${name}`, [sliceRule])),
+  cluster.grant(`system:node:${almighty}`, [sliceRule, { resources: ['configmaps', 'secrets'] }]),
+]);
+const listingNode = unique('lister');
+await cluster.grant(`system:node:${listingNode}`, [{ ...sliceRule, verbs: ['list'] }]);
+const collections = {
+  services: '/api/v1/services',
+  endpointslices: '/apis/discovery.k8s.io/v1/endpointslices',
+  configmaps: '/api/v1/configmaps',
+  secrets: '/api/v1/secrets',
+};
+const bothShared = ['services', 'endpointslices'];
+const expired = { notAfter: new Date(Date.now() - 3_600_000) };
+const foreign = issue(await createAuthority('another cluster'), `system:node:${sliceReader}`, {
+  groups: ['system:nodes'],
+});
+const otherNodes = [
+  { caller: 'another node', pair: cluster.nodeCertificate(unique('node')), gets: ['services'] },
+  { caller: 'one that may read EndpointSlices', pair: cluster.nodeCertificate(sliceReader), gets: bothShared },
+  { caller: 'one that may read all four', pair: cluster.nodeCertificate(almighty), gets: bothShared },
+  { caller: 'one that may only list EndpointSlices', pair: cluster.nodeCertificate(listingNode), gets: ['services'] },
+  { caller: 'one whose role is gone', pair: cluster.nodeCertificate(formerReader), gets: ['services'] },
+  { caller: 'one whose certificate has expired', pair: cluster.nodeCertificate(sliceReader, expired), gets: [] },
+  { caller: "another cluster's node", pair: foreign, gets: [] },
+  { caller: 'an administrator', pair: cluster.certificate('admin', { groups: ['system:masters'] }), gets: [] },
+];
+
+/** How far the hub's view has come. Any version will do for what it does not hold. */
+async function versionOf(path: string) {
+  const answer = await hub.client().request(`${path}?resourceVersion=0&fieldSelector=metadata.name%3D-`);
+  return answer.json().metadata.resourceVersion ?? '1';
+}
+
+/** The resources that the hub serves to the holder of a certificate. Offline, a follower can only resume a watch. */
+async function followable(pair: KeyPair, verb: 'list' | 'watch') {
+  const served = [];
+  for (const [resource, path] of Object.entries(collections)) {
+    const query = verb === 'watch' ? `?watch=true&resourceVersion=${await versionOf(path)}` : '';
+    if ((await askAsNode(hub, pair, path + query)) === 200) served.push(resource);
+  }
+  return served;
+}
+
+// The hub's own readers keep both views open.
+for (const path of [collections.services, collections.endpointslices]) {
+  await hub.client().request(`${path}?resourceVersion=0`);
+  const watch = await hub.client().open(`${path}?watch=true&resourceVersion=${await versionOf(path)}`);
+  watch.on('error', () => {}).resume();
+}
+const formerPair = await cluster.nodeCertificate(formerReader);
+await eventually(async () => assert.deepEqual(await followable(formerPair, 'list'), bothShared));
+await revokeNode();
+for (const { caller, pair, gets } of otherNodes) {
+  for (const verb of ['list', 'watch'] as const)
+    await eventually(async () => assert.deepEqual(await followable(await pair, verb), gets, `${caller}, online`));
+}
+
 const offline: number[][] = [];
+const followedOffline: string[][] = [];
 const outages = [cutLink, ...size([restartOffline], [])];
 for (const goOffline of outages) {
   await goOffline(hub);
+  for (const [index, { caller, pair, gets }] of otherNodes.entries()) {
+    const served = await followable(await pair, 'watch');
+    // A leader's verdicts are not on disk.
+    assert.deepEqual(served, goOffline === cutLink ? gets : [], `${caller}, offline`);
+    followedOffline[index] ??= served;
+  }
   for (const [index, { caller, port, ask, covered }] of cases.entries()) {
     offline[index] = await statuses(ask);
     for (const [at, status] of offline[index].entries()) {
@@ -119,6 +190,10 @@ table([
     ...[caller, port],
     ...[verdicts, offline].flatMap((all) => allowed(all[index]).slice(0, 2)),
   ]),
+]);
+table([
+  ["caller on the site's port", 'leader online', 'leader offline'],
+  ...otherNodes.map(({ caller, gets }, index) => [caller, gets.join() || '-', followedOffline[index].join() || '-']),
 ]);
 report('answers that agree with the server', (1 + outages.length) * cases.length * reads.length);
 assertSound(hub);
