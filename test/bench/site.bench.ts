@@ -126,7 +126,8 @@ async function measureUplinks() {
   const churned = await spent();
   await churn(300, 5, () => flip(large));
   const flips = await spent();
-  await sleep(57_000);
+  // With the wait in `spent`, this is the time between two such questions.
+  await sleep(89_000);
   const idle = await spent();
   for (const { stop } of readers) stop();
   for (const link of [directLink, toCloud]) link.close();
@@ -137,7 +138,7 @@ async function measureUplinks() {
     row('start and first sync', sync),
     row('1,000 mixed changes, 10 a second', churned),
     row('300 flips in slices of 100 endpoints, 5 a second', flips),
-    row('a minute with no change', idle),
+    row('92 s with no change', idle),
   ]);
   target('five nodes against one, under churn', churned.five / churned.one, { atMost: 1.3 }, 'x');
   console.log(`        with the first sync: ${figure((sync.five + churned.five) / (sync.one + churned.one))}x`);
@@ -156,6 +157,7 @@ async function measureLeader(count: number) {
   /** It ends when the leader serves every view, and each has the server's state. */
   async function phase(what: string, work: () => Promise<unknown>) {
     const [start, { pid }, cpu] = [performance.now(), leader, cpuMs(leader.pid)];
+    console.log(what);
     await work();
     await eventually(
       () => views.every(({ follower }) => follower.leader) && views.every((it) => it.current()),
@@ -163,9 +165,9 @@ async function measureLeader(count: number) {
     );
     assert.equal((await siteOf(leader)).followers, count);
     peak = Math.max(peak, peakRssMb(leader.pid));
-    const times = [performance.now() - start, cpuMs(leader.pid) - (leader.pid === pid ? cpu : 0)];
+    const spans = [performance.now() - start, cpuMs(leader.pid) - (leader.pid === pid ? cpu : 0)];
     const memory = [rssMb(leader.pid), peakRssMb(leader.pid)];
-    rows.push([what, ...times.map((ms) => `${figure(ms / 1000)} s`), ...memory.map((mb) => `${figure(mb)} MB`)]);
+    rows.push([what, ...spans.map((ms) => `${figure(ms / 1000)} s`), ...memory.map((mb) => `${figure(mb)} MB`)]);
   }
 
   try {
