@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pathOf } from '../../src/kube/request.ts';
+import { repeat } from '../stress/scenario.ts';
 import {
   endpoint,
   endpointSlice,
@@ -171,15 +172,19 @@ async function measureLeader(count: number) {
   }
 
   try {
-    await phase(`${count} followers arrive and list`, async () => {
-      for (const bare of followers) {
+    await phase(`${count} followers arrive and list, ten at a time`, async () => {
+      await repeat(count, 10, async (index) => {
+        const bare = followers[index];
         const [ofServices, ofSlices] = [SERVICES, SLICES].map((resource) => bare.follow(resource, 'protobuf'));
         views.push(
           { follower: ofServices.follower, current: () => services.every(ofServices.has) },
           { follower: ofSlices.follower, current: () => small.every(ofSlices.has) && large.every(ofSlices.has) },
         );
-        await sleep(100);
-      }
+        await eventually(
+          () => ofServices.follower.leader !== undefined && ofSlices.follower.leader !== undefined,
+          PATIENCE,
+        );
+      });
     });
     await phase('500 mixed changes, 10 a second', () => churn(500, 10, mixed));
     const serverReads = followers.reduce((sum, bare) => sum + bare.serverReads, 0);
