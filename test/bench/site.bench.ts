@@ -154,6 +154,9 @@ async function measureLeader(count: number) {
   const views: { follower: { leader: unknown }; current: () => boolean }[] = [];
   const rows = [['', 'time', "the leader's CPU", 'its RSS', 'its peak']];
   let peak = 0;
+  let nudging: Promise<unknown> | undefined;
+  const nudge = () =>
+    (nudging ??= Promise.all([annotate(), flip(small), sleep(2000)]).finally(() => (nudging = undefined)));
 
   /** It ends when the leader serves every view, and each has the server's state. */
   async function phase(what: string, work: () => Promise<unknown>) {
@@ -180,10 +183,13 @@ async function measureLeader(count: number) {
           { follower: ofServices.follower, current: () => services.every(ofServices.has) },
           { follower: ofSlices.follower, current: () => small.every(ofSlices.has) && large.every(ofSlices.has) },
         );
-        await eventually(
-          () => ofServices.follower.leader !== undefined && ofSlices.follower.leader !== undefined,
-          PATIENCE,
-        );
+        // One that has had to list from the server may be older than the leader's history, until the next change.
+        const overdue = performance.now() + 5000;
+        await eventually(async () => {
+          if (ofServices.follower.leader && ofSlices.follower.leader) return;
+          if (performance.now() > overdue) await nudge();
+          throw new Error(`a follower is not served: ${bare.leaders.all[0].problem}`);
+        }, PATIENCE);
       });
     });
     await phase('500 mixed changes, 10 a second', () => churn(500, 10, mixed));
