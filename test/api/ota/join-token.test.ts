@@ -103,3 +103,17 @@ test("a caller's own token needs the right for this very node", async () => {
   expect((await give({ jointoken: tokens.good }, await callerFor(hub.nodeName))).status).toBe(200);
   await eventually(whoAmI);
 });
+
+test('a hub that knows no CA yet does not go looking for one with the token', async () => {
+  hub = await prepareHub({ cluster, flags: { 'ota-upgrades': true, kubeconfig: undefined } });
+  await hub.start({
+    'node-name': hub.nodeName,
+    'server-addr': hub.link.url,
+    'join-token': tokens.powerless,
+    'discovery-token-unsafe-skip-ca-verification': true,
+  });
+  expect(await give({ jointoken: tokens.good })).toMatchObject({
+    status: 503,
+    text: expect.stringContaining('CA is not known'),
+  });
+});
