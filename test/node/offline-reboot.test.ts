@@ -44,11 +44,39 @@ beforeAll(async () => {
 
 afterAll(() => rig?.stop());
 
-describe('after a power cut with no uplink', () => {
+// These take the time that the cluster needs anyway to give the node up.
+describe('with the link down', () => {
   beforeAll(async () => {
     await rig.cutLink();
     // This answer waits until the hub has given up on the link, by when all that came before is on disk.
     await shop.tillReads(configMaps);
+  }, 300_000);
+
+  test('`restart` runs the hook and keeps the address, and `logs` has both runs', async () => {
+    const address = await shop.addressOf(patients.scales);
+    const following = outpost(rig, 'logs scales -f');
+    const { stdout, stderr } = await outpost(rig, 'restart scales -o json');
+    expect(stderr).toMatch(/^Stopping (main, side|side, main) in default\/scales.\n$/);
+    expect(JSON.parse(stdout).status).toMatchObject({ podIP: address, containerStatuses: [{ restartCount: 1 }] });
+    await eventually(async () => expect((await outpost(rig, 'logs scales')).stdout).toBe('weighing, after the hook\n'));
+    expect((await outpost(rig, 'logs pod/scales --previous --tail 1')).stdout).toBe('weighing, \n');
+    expect((await outpost(rig, 'logs scales -c prepare')).stdout).toBe('prepared\n');
+    expect(await following).toMatchObject({ code: 0, stdout: expect.stringContaining('weighing, \n') });
+  });
+
+  test('`restart` leaves a pod alone that could not get its image again', async () => {
+    const container = await rig.containerOf(patients.printer);
+    await rig.run(['ctr', '--namespace=k8s.io', 'images', 'remove', secondTag]);
+    expect(await outpost(rig, 'restart printer')).toMatchObject({
+      code: 1,
+      stderr: expect.stringContaining(`might stay down: the image ${secondTag} is not on the node`),
+    });
+    expect(await rig.containerOf(patients.printer)).toBe(container);
+  });
+});
+
+describe('after a power cut with no uplink', () => {
+  beforeAll(async () => {
     await rig.powerOff();
     await shop.boot('10.244.7.0/24');
     containers = await runningContainers();
@@ -69,7 +97,6 @@ describe('after a power cut with no uplink', () => {
     expect(await shop.tillReads(configMaps)).toEqual(readOnline);
   });
 
-  // These take the time that the cluster needs to give the node up.
   test('`pods` has the new addresses, and the readiness that the cluster cannot hear of', async () => {
     await eventually(async () => expect(await stateOf('scales')).toMatch(/^2\/2 Running/), slowly);
     await rig.sh(
@@ -82,28 +109,6 @@ describe('after a power cut with no uplink', () => {
       podIP: await shop.addressOf(shop.pods.stock),
       containerStatuses: [{ ready: true, restartCount: 1 }],
     });
-  });
-
-  test('`restart` runs the hook and keeps the address, and `logs` has both runs', async () => {
-    const address = await shop.addressOf(patients.scales);
-    const following = outpost(rig, 'logs scales -f');
-    const { stdout, stderr } = await outpost(rig, 'restart scales -o json');
-    expect(stderr).toMatch(/^Stopping (main, side|side, main) in default\/scales.\n$/);
-    expect(JSON.parse(stdout).status).toMatchObject({ podIP: address, containerStatuses: [{ restartCount: 2 }] });
-    await eventually(async () => expect((await outpost(rig, 'logs scales')).stdout).toBe('weighing, after the hook\n'));
-    expect((await outpost(rig, 'logs pod/scales --previous --tail 1')).stdout).toBe('weighing, \n');
-    expect((await outpost(rig, 'logs scales -c prepare')).stdout).toBe('prepared\n');
-    expect(await following).toMatchObject({ code: 0, stdout: expect.stringContaining('weighing, \n') });
-  });
-
-  test('`restart` leaves a pod alone that could not get its image again', async () => {
-    const container = await eventually(() => rig.containerOf(patients.printer));
-    await rig.run(['ctr', '--namespace=k8s.io', 'images', 'remove', secondTag]);
-    expect(await outpost(rig, 'restart printer')).toMatchObject({
-      code: 1,
-      stderr: expect.stringContaining(`might stay down: the image ${secondTag} is not on the node`),
-    });
-    expect(await rig.containerOf(patients.printer)).toBe(container);
   });
 
   test('`pods`, `events` and `logs` tell why a pod keeps failing', async () => {
