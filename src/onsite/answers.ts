@@ -77,9 +77,12 @@ export async function kubeletsPods(cached: Cached, nodeName: string): Promise<Po
   }
 }
 
+/** With a repeat comes the Event's first write, which alone has its reason and its object. */
 export function queuedEvents(store: Tables): QueuedWrite[] {
   const entries = [...store.table<QueueEntry>(tablesOf('events').writes).values()];
-  return entries.sort((a, b) => a.sequence - b.sequence).map(({ letter }) => letter);
+  return entries
+    .sort((a, b) => a.sequence - b.sequence)
+    .flatMap(({ original, letter }) => (original ? [original, letter] : [letter]));
 }
 
 /** Such a patch replaces the lists of container statuses whole, and merges conditions by their type. */

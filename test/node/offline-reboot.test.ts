@@ -117,6 +117,8 @@ describe('after a power cut with no uplink', () => {
       const { rows } = await outpost(rig, 'events -n default --for pod/broken');
       expect(rows.map((row) => row.slice(1, 5).join(' '))).toContain('Warning BackOff Pod/broken queued');
     }, slowly);
+    // The restart before the power cut was a repeat of this Event.
+    expect((await outpost(rig, 'events --for scales')).stdout).toMatch(/\(x2\) +Normal +Started +Pod\/scales +queued/);
     expect((await outpost(rig, 'logs broken')).stdout).toBe('out of paper\n');
   });
 

@@ -32,7 +32,7 @@ export async function createPatients(rig: Rig) {
         },
       },
     ),
-    rig.pod({ name: 'printer' }, { container: { image: secondTag, imagePullPolicy: 'IfNotPresent' } }),
+    rig.pod({ name: 'printer' }, { container: { image: secondTag } }),
     rig.pod({ name: 'broken' }, { script: 'echo out of paper; exit 3' }),
   ]);
   return { scales, printer, broken };
