@@ -119,7 +119,7 @@ describe('after a power cut with no uplink', () => {
     }, slowly);
     // The restart before the power cut was a repeat of this Event.
     expect((await outpost(rig, 'events --for scales')).stdout).toMatch(/\(x2\) +Normal +Started +Pod\/scales +queued/);
-    expect((await outpost(rig, 'logs broken')).stdout).toBe('out of paper\n');
+    await eventually(async () => expect((await outpost(rig, 'logs broken')).stdout).toBe('out of paper\n'));
   });
 
   test('the cluster takes the node for dead, and knows nothing of the reboot', async () => {

@@ -15,7 +15,7 @@ export async function createPatients(rig: Rig) {
     rig.pod(
       { name: 'scales' },
       {
-        script: `echo "weighing, $(cat /notes/hook)"; ${untilStopped}`,
+        script: `echo "weighing, $(cat /notes/hook 2>/dev/null)"; ${untilStopped}`,
         volumes: { notes: { emptyDir: {} } },
         terminationGracePeriodSeconds: 20,
         initContainers: [
