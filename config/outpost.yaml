@@ -21,6 +21,9 @@
 # cache-service-accounts: [shop/checkout]
 # cache-max-size: 256Mi
 
+# Lets Calico or Canal give pods a network after an offline reboot. Restart calico-node afterwards.
+# network-plugin: calico
+
 # A key of your own for the cache, in place of the hub's, which a TPM seals where there is one.
 # This path is that of a systemd credential named cache-key.
 # cache-key-file: /run/credentials/outpost.service/cache-key

@@ -1,4 +1,6 @@
 import type { Filter } from '../src/filtering/api.ts';
+import { calicoAddresses } from './calicoaddresses.ts';
+import { calicoConfig } from './calicoconfig.ts';
 import { discardCloudService } from './discardcloudservice.ts';
 import { forwardKubeSvcTraffic } from './forwardkubesvctraffic.ts';
 import { inClusterConfig } from './inclusterconfig.ts';
@@ -24,4 +26,6 @@ export const builtInFilters: readonly Filter[] = [
   rootCa,
   localEndpoints,
   siteEndpoints,
+  calicoConfig,
+  calicoAddresses,
 ];

@@ -8,6 +8,8 @@ import { VERSION } from './base/version.ts';
 import { Cache } from './cache/cache.ts';
 import type { CacheReport } from './cache/report.ts';
 import { Views } from './cache/views/views.ts';
+import type { Calico } from './calico/calico.ts';
+import { pluginPath } from './calico/plugin-path.ts';
 import type { Settings } from './cli/settings/index.ts';
 import { SelfCheck } from './doctor/self-check.ts';
 import type { Hub, InputName } from './filtering/api.ts';
@@ -25,6 +27,7 @@ import { claimRootDir } from './host/root-dir.ts';
 import { Journal, type JournalReport } from './journal/journal.ts';
 import type { WriteKind } from './journal/kind.ts';
 import { events } from './journal/kinds/events.ts';
+import { CALICO_ACCOUNTS } from './kube/calico.ts';
 import type { Cluster } from './kube/credentials.ts';
 import { compose } from './kube/handler.ts';
 import { type LeasesReport, openLeases } from './leases/leases.ts';
@@ -145,7 +148,9 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
   const reported = needs('localPods') ? new ReportedStatus(store, nodeLink) : undefined;
   const outage = needs('outage') ? new OutageTracker(nodeName, store, link, clock) : undefined;
   const site = new Site(options, { tables: store, upstream, reported, outage });
-  const { principals, journal, cache, selfCheck } = views ? offlineParts(options, upstream, store, views, site) : {};
+  const { principals, journal, cache, selfCheck, calico } = views
+    ? await offlineParts(options, upstream, store, views, site)
+    : {};
   const leaseParts = { store, link, noticeSeconds: noticeSeconds(options), log, clock };
   const leases =
     principals && openLeases(options.offlineLeases, { ...leaseParts, principals, server: principals.stage(send) });
@@ -159,6 +164,7 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
 
   // Every stage that a request passes, in order. Its answer comes back through them in reverse.
   const stages = [
+    pluginPath(journal && calico?.handler(journal.stage)), // gives Calico's CNI plugin each pod's old address offline
     selfCheck?.recorder.stage, // notes what each client asks, for doctor to rehearse
     filtering.stage, // rewrites the objects in the answer
     reported?.stage, // notes the pod status that kubelet reports
@@ -245,17 +251,23 @@ async function assemble(options: HubOptions): Promise<AssembledHub> {
 }
 
 /** All that lets a node work offline. A hub in cloud mode has it only to serve followers. */
-function offlineParts(
+async function offlineParts(
   options: HubOptions,
   { link, nodeLink, send, resuming }: Upstream,
   store: Store,
   views: Views,
   sources: Site,
-): { principals: Principals; journal: Journal; cache: Cache; selfCheck: SelfCheck } {
-  const { log, clock } = options;
+): Promise<{ principals: Principals; journal: Journal; cache: Cache; selfCheck: SelfCheck; calico?: Calico }> {
+  const { nodeName, log, clock } = options;
   const pods = new NodePods(store, views.sequence);
   const principals = new Principals(store, pods, send, clock);
-  const cache = new Cache(options, {
+  const calico =
+    options.networkPlugin === 'calico'
+      ? new (await import('./calico/calico.ts')).Calico({ nodeName, store, principals, link, server: send, log })
+      : undefined;
+  const cacheServiceAccounts = [...options.cacheServiceAccounts, ...(calico ? CALICO_ACCOUNTS : [])];
+  const cacheSettings = { ...options, cacheServiceAccounts };
+  const cache = new Cache(cacheSettings, {
     store,
     views,
     principals,
@@ -268,12 +280,13 @@ function offlineParts(
     clock,
   });
   // The kinds of write that are accepted offline. One that a setting switches on is added here.
-  const kinds: WriteKind[] = [events];
+  const kinds: WriteKind[] = [events, ...(calico ? [calico.writes] : [])];
   return {
     principals,
     journal: new Journal({ kinds, store, principals, cache, server: principals.stage(send), link, log, clock }),
     cache,
     selfCheck: new SelfCheck(options, store),
+    calico,
   };
 }
 

@@ -1,13 +1,9 @@
 import { lookup } from 'node:dns/promises';
-import { existsSync, readdirSync } from 'node:fs';
-import { join } from 'node:path';
 import type { HostPort } from '../base/net.ts';
-import { readIfPresent } from '../install/changes.ts';
+import { activeCniConfig } from '../install/cni.ts';
 import { namesEndpoint } from '../install/installation.ts';
 import { canonical, connectionsAround, type EndedFlow, endedFlows, isSame, type TcpConnection } from './connections.ts';
 import { environmentOf, listProcesses, type Process, readProc, socketsOf } from './processes.ts';
-
-const CNI_DIR = '/etc/cni/net.d';
 
 /** The ways that lead to the API from this node. */
 export interface Routes {
@@ -114,10 +110,6 @@ async function resolve({ host, port }: HostPort): Promise<HostPort[]> {
   return found.map(({ address }) => ({ host: canonical(address), port }));
 }
 
-/** The container runtime uses the first configuration by name, so what other plugins have left behind does not count. */
 function pluginKubeconfigs(): string[] {
-  const names = existsSync(CNI_DIR) ? readdirSync(CNI_DIR).sort() : [];
-  const first = names.find((name) => /\.(conf|conflist|json)$/.test(name));
-  const text = (first && readIfPresent(join(CNI_DIR, first))) ?? '';
-  return Array.from(text.matchAll(/"kubeconfig"\s*:\s*"([^"]+)"/g), ([, path]) => path as string);
+  return Array.from(activeCniConfig().matchAll(/"kubeconfig"\s*:\s*"([^"]+)"/g), ([, path]) => path as string);
 }

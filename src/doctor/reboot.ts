@@ -3,6 +3,7 @@ import type { Kubelet } from '../install/kubelet.ts';
 import { containersOf } from '../install/pods.ts';
 import { Runtime } from '../install/runtime.ts';
 import { keyOf, type Pod } from '../kube/objects.ts';
+import { besidesIpam, type Cause, calicoObstacles, lookAtCalico, runsCalico } from './calico.ts';
 import { type Circumstances, type ClientProblem, judgeClients } from './clients.ts';
 import { type Finding, fail, ok, someOf, warn } from './finding.ts';
 import { look, type Routes } from './look.ts';
@@ -30,7 +31,7 @@ export interface Verdict {
 
 /** A stopped hub leaves only the readiness of its cache. */
 export type Evidence = Pick<Rehearsal, 'readiness'> & Partial<Rehearsal>;
-export type Surroundings = Circumstances & Omit<Routes, 'service'>;
+export type Surroundings = Circumstances & Omit<Routes, 'service'> & { readonly networkPlugin?: string };
 
 /** The fields of Kubernetes 1.31 and 1.34, which kubernetes-types lacks. */
 interface NewerVolume {
@@ -38,11 +39,10 @@ interface NewerVolume {
   readonly projected?: { readonly sources?: readonly object[] };
 }
 
-/** By the name of the agent's container. Each exits, or sets up no pod, unless the API server takes its writes. */
-const PLUGINS_THAT_WRITE = new Map([
-  ['calico-node', 'Calico'],
-  ['cilium-agent', 'Cilium'],
-]);
+const CILIUM: Cause = {
+  why: 'Cilium must write to the API server before it gives a pod a network',
+  fix: 'use a plugin that starts offline, such as Flannel or Calico, or hostNetwork; see docs/network-plugins.md',
+};
 const PULL_LESS = 'set it to IfNotPresent, unless the registry is on site';
 const FILL_CACHE =
   'with the link up and kubelet behind the hub, wait a minute; if this stays, run `systemctl restart kubelet`';
@@ -56,10 +56,18 @@ export async function judgeReboot(
   const pods = (readiness.pods ?? []).map(({ pod }) => pod).filter(startsAgain);
   const nothing = { processes: [], detours: [], flows: [], pluginFiles: [] };
   const sights = kubelet ? await look({ ...around, service: readiness.apiService }) : nothing;
-  const programs = programsOf(pods, clients, sights.processes, kubelet?.pid);
+  const cilium = pods.flatMap(containersOf).some(({ name }) => name === 'cilium-agent');
+  const ofPlugin = runsCalico(pods)
+    ? calicoObstacles(
+        around.networkPlugin,
+        { node: readiness.node, pods },
+        kubelet && (await lookAtCalico(sights.processes)),
+      )
+    : (): Cause[] => (cilium ? [CILIUM] : []);
+  const programs = programsOf(pods, clients.map(besidesIpam), sights.processes, kubelet?.pid);
   return {
     pods,
-    obstacles: await obstaclesIn(readiness, kubelet),
+    obstacles: await obstaclesIn(readiness, kubelet, ofPlugin),
     clients: judgeClients(programs, sights, around),
     partlyRehearsed: programs.filter(({ overflowed }) => overflowed).map(({ name }) => name),
   };
@@ -70,7 +78,11 @@ export function isBlocked({ obstacles, clients }: Verdict): boolean {
 }
 
 /** What would keep pods from starting. */
-async function obstaclesIn(readiness: OfflineReadiness, kubelet: Kubelet | undefined): Promise<Obstacle[]> {
+async function obstaclesIn(
+  readiness: OfflineReadiness,
+  kubelet: Kubelet | undefined,
+  ofPlugin: (pod: Pod) => Cause[],
+): Promise<Obstacle[]> {
   const lists = {
     'its Node': readiness.node,
     'the Services': readiness.hasServices,
@@ -81,7 +93,6 @@ async function obstaclesIn(readiness: OfflineReadiness, kubelet: Kubelet | undef
     .map(([what]) => ({ reason: 'uncached', why: `kubelet would not get ${what} from the cache`, fix: FILL_CACHE }));
   const starting = (readiness.pods ?? []).filter(({ pod }) => startsAgain(pod));
   const pods = starting.map(({ pod }) => pod);
-  const plugin = pods.flatMap(containersOf).flatMap(({ name }) => PLUGINS_THAT_WRITE.get(name) ?? [])[0];
   const missing = kubelet ? await missingImages(pods, new Runtime(kubelet.runtimeEndpoint)) : [];
 
   for (const { pod, uncached } of starting) {
@@ -101,10 +112,7 @@ async function obstaclesIn(readiness: OfflineReadiness, kubelet: Kubelet | undef
       const fix = 'keep the certificate in a Secret instead';
       add('pod-certificate', 'a podCertificate volume needs a new certificate after every reboot', fix);
     }
-    if (plugin && !pod.spec?.hostNetwork) {
-      const fix = 'use a plugin that starts offline, such as Flannel, or hostNetwork; see docs/network-plugins.md';
-      add('network-plugin', `${plugin} must write to the API server before it gives a pod a network`, fix);
-    }
+    for (const { why, fix } of pod.spec?.hostNetwork ? [] : ofPlugin(pod)) add('network-plugin', why, fix);
   }
   return obstacles;
 }

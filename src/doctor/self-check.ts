@@ -20,6 +20,7 @@ interface SelfCheckOptions {
   readonly rootDir: string;
   readonly nodeName: string;
   readonly annotateNode: boolean;
+  readonly networkPlugin: string;
   readonly address: string;
   readonly proxySecurePort: number;
   readonly cluster: Cluster;
@@ -96,7 +97,7 @@ export class SelfCheck {
 
 /** What doctor judges clients by. `status` is absent while the hub is stopped. */
 export function surroundingsOf(
-  options: Pick<SelfCheckOptions, 'address' | 'proxySecurePort' | 'clock'> & {
+  options: Pick<SelfCheckOptions, 'address' | 'proxySecurePort' | 'networkPlugin' | 'clock'> & {
     readonly cluster: Pick<Cluster, 'servers'>;
   },
   status: ClientStatus | undefined,
@@ -104,6 +105,7 @@ export function surroundingsOf(
   return {
     hub: { host: options.address, port: options.proxySecurePort },
     servers: options.cluster.servers.map(addressOf),
+    networkPlugin: options.networkPlugin,
     cachedAgents: status?.cache?.agents,
     offlineLeases: status?.leases?.items.map(({ name }) => name),
     unserved: status?.traffic.unserved?.map((client) => {

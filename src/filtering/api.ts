@@ -112,6 +112,8 @@ export interface Setup {
   readonly workingMode: string;
   /** Who signed the certificate that pods see: the hub, the cluster on request, or whoever made `--tls-cert-file`. */
   readonly servingCert: 'local' | 'cluster' | 'file';
+  /** `--network-plugin` */
+  readonly networkPlugin?: string | undefined;
   isEnabled(filter: string): boolean;
 }
 

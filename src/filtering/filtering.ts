@@ -233,9 +233,9 @@ export class Filtering implements Observable<FilteringReport> {
         Promise.race([this.#tables.flushVital?.().catch(() => {}), sleep(SAVE_TIMEOUT_MS)]),
       gone: (object): void => {
         this.#rewritten.delete(resource, object);
-        if (resource !== ENDPOINT_SLICES) return;
-        this.#options.reported?.noticed(object, false);
-        this.#options.outage?.gone(object);
+        if (resource === ENDPOINT_SLICES || resource === 'pods')
+          this.#options.reported?.noticed(resource, object, false);
+        if (resource === ENDPOINT_SLICES) this.#options.outage?.gone(object);
       },
     };
   }
@@ -265,7 +265,7 @@ export class Filtering implements Observable<FilteringReport> {
     const witness: Witness = (filter, object, result, error) => {
       this.#stats.count(filter, object, result, error);
       if (result === 'changed' || result === 'hidden') this.#rewritten.add(resource, object);
-      if (filter.inputs?.includes('localPods')) this.#options.reported?.noticed(object, result === 'changed');
+      if (filter.inputs?.includes('localPods')) this.#options.reported?.noticed(resource, object, result === 'changed');
       if (filter.inputs?.includes('outage')) this.#options.outage?.noticed(object);
     };
     filterSet.chain = new Chain(filters, this.#filterInputs(resource), fingerprint, witness);

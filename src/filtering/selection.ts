@@ -13,6 +13,7 @@ export interface SelectionSettings {
   readonly filterRules: readonly Rule[];
   readonly workingMode: string;
   readonly servingCert: 'local' | 'cluster';
+  readonly networkPlugin?: string | undefined;
   readonly tlsCertFile?: string | undefined;
 }
 
@@ -50,6 +51,7 @@ export async function selectFilters(builtIn: readonly Filter[], settings: Select
   const setup: Setup = {
     workingMode: settings.workingMode,
     servingCert: settings.tlsCertFile ? 'file' : settings.servingCert,
+    networkPlugin: settings.networkPlugin,
     isEnabled(name): boolean {
       const filter = findFilter(filters, name);
       if (!filter || !settings.enableResourceFilter || off.includes(filter)) return false;

@@ -140,6 +140,7 @@ async function restoreProvenSettings(changes: Changes): Promise<void> {
 }
 
 export interface InstallOptions {
+  readonly networkPlugin: string;
   readonly installation: Installation;
   readonly kubelet: Kubelet;
   readonly changes: Changes;

@@ -2,6 +2,7 @@ import { VERSION } from '../base/version.ts';
 import { readKubeconfig } from '../host/credentials/kubeconfig.ts';
 import { continues, membershipOf } from '../host/membership.ts';
 import { type Changes, readIfPresent } from './changes.ts';
+import { adviseOnCalico, restoreCniConfigs } from './cni.ts';
 import { linkCommand } from './command-link.ts';
 import { type InstallOptions, startHub } from './hub-service.ts';
 import { type Installation, namesEndpoint } from './installation.ts';
@@ -52,9 +53,11 @@ export async function install(options: InstallOptions): Promise<void> {
   if (options.linkCommand) await linkCommand(changes);
   if (!changes.dryRun) changes.say(`kube-outpost ${VERSION} is running, and kubelet goes through it.`);
   try {
+    if (options.networkPlugin !== 'calico') await restoreCniConfigs(changes);
     if (!online && !changes.dryRun) await nameWaitingFilters(installation, changes);
     if (online) await movePods(options, upgrade);
     else if (options.restartPods) throw new Error('pods are not restarted while the API server is out of reach');
+    adviseOnCalico(options.networkPlugin, changes);
   } finally {
     // Last, since this command may be running from one of them.
     await removeOldReleases(changes);

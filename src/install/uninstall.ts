@@ -4,6 +4,7 @@ import type { HostPort } from '../base/net.ts';
 import { autonomyConditionOf, VERDICT_ANNOTATION } from '../kube/fleet.ts';
 import { MISSED_PEERS_ANNOTATION } from '../kube/site.ts';
 import type { Changes } from './changes.ts';
+import { CNI_DIR, restoreCniConfigs } from './cni.ts';
 import { unlinkCommand } from './command-link.ts';
 import { installedUnits } from './hub-service.ts';
 import { cacheFiles, type Installation, namesEndpoint, removeInterface } from './installation.ts';
@@ -36,8 +37,6 @@ export interface UninstallOptions {
   readonly purge: boolean;
 }
 
-const CNI_DIR = '/etc/cni/net.d';
-
 const KEY_FILES = ['ca.crt', 'local.pem', 'service.pem', 'cluster-serving.pem', 'client.pem', 'cluster-ca.crt'];
 
 /** Takes kubelet off the hub, then the pods, and only then the hub off the node. It can be run again at any point. */
@@ -59,8 +58,9 @@ export async function uninstall(options: UninstallOptions): Promise<void> {
 
 async function releaseNode(options: UninstallOptions): Promise<void> {
   const { changes } = options;
-  if (options.force && !options.restartPods) await releaseKubelet(changes);
-  else await releaseEverything(options);
+  if (!options.force || options.restartPods) return releaseEverything(options);
+  await releaseKubelet(changes);
+  await restoreCniConfigs(changes);
 }
 
 async function releaseEverything({
@@ -81,6 +81,7 @@ async function releaseEverything({
   };
   if (!restart) await refuseIfInUse('--restart-pods moves the pods off it, and --force removes it all the same');
   await releaseKubelet(changes, view);
+  await restoreCniConfigs(changes);
   if (restart) await restartPods(await users(), { view, runtime, changes, leaving: true });
   if (!changes.dryRun) await refuseIfInUse('kubelet is off it. Run this again once the rest is, or add --force');
 }

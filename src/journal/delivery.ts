@@ -26,7 +26,7 @@ export async function deliver(kind: WriteKind, entry: QueueEntry, attempt: Attem
     if (!kind.deliver) return await sendAsItCame(entry, attempt);
     await kind.deliver(entry.letter, {
       call: <T>(method: string, url: string, json?: unknown, headers?: Headers): Promise<T> =>
-        callJson<T>(server, method, url, { caller, signal, json, headers }),
+        callJson<T>(server, method, url, { caller, signal, json, headers, exact: true }),
       async send(write): Promise<void> {
         // In JSON, in which a draft reads the cached copy.
         const status = await send(write, 'application/json', { ...attempt, server: record(server) });

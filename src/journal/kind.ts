@@ -39,7 +39,7 @@ export interface DraftContext {
 
 /** Requests with the author's credential. Anything but success throws a `StatusError`. */
 export interface Delivery {
-  /** Asks in JSON, past the cache and the filters. */
+  /** Asks in JSON, past the cache and the filters. An integer that does not fit a double comes as `JSON.rawJSON`. */
   call<T>(method: string, url: string, json?: unknown, headers?: Headers): Promise<T>;
   /** Sends a write as it was queued. The author's cached copy of the object becomes the server's reply. */
   send(write: QueuedWrite): Promise<void>;

@@ -16,6 +16,8 @@ export interface OwnRequestOptions {
   readonly headers?: Headers;
   /** Sent as JSON. */
   readonly json?: unknown;
+  /** Keeps an integer in the answer that does not fit a double as `JSON.rawJSON`, so that it can be sent back. */
+  readonly exact?: boolean;
 }
 
 /** A request that starts here rather than with a client. */
@@ -46,13 +48,17 @@ export async function callJson<T>(
 ): Promise<T> {
   const response = await handle(ownRequest(method, url, options));
   const text = (await readBody(response.body, MAX_ANSWER_BYTES)).toString();
-  if (response.status < 300) return JSON.parse(text) as T;
+  if (response.status < 300) return JSON.parse(text, options.exact ? keepLongInteger : undefined) as T;
   const status: Partial<Status> = response.headers['content-type'] === 'application/json' ? JSON.parse(text) : {};
   throw new StatusError(
     response.status,
     status.reason ?? '',
     status.message ?? `${method} ${url}: HTTP ${response.status}`,
   );
+}
+
+function keepLongInteger(_key: string, value: unknown, { source }: { source?: string } = {}): unknown {
+  return source && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
 }
 
 /** Sets annotations of a Node. `null` removes one. */

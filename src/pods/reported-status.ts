@@ -46,7 +46,7 @@ export class ReportedStatus extends Notifier {
   readonly #link: Link;
   /** A pod that kubelet has just read. It counts as reported unless a patch follows. */
   readonly #justRead = new Map<string, { pod: LocalPod; timer: NodeJS.Timeout }>();
-  /** The EndpointSlices that needed correcting when they last passed. */
+  /** The EndpointSlices and Pods that needed correcting when they last passed. */
   readonly #diverged = new Set<string>();
   /** What kubelet has reported to this process, rather than to an earlier one. */
   readonly #heard = new WeakSet<LocalPod>();
@@ -91,13 +91,13 @@ export class ReportedStatus extends Notifier {
     return next(request);
   };
 
-  /** An EndpointSlice has passed, and did or did not need correcting. */
-  noticed(object: Glimpse, corrected: boolean): void {
+  /** An EndpointSlice or a Pod has passed, and did or did not need correcting. */
+  noticed(resource: string, object: Glimpse, corrected: boolean): void {
     if (corrected ? !this.overriding : this.#diverged.size === 0) return;
-    const slice = keyOf(object.meta);
-    if (corrected === this.#diverged.has(slice)) return;
-    if (corrected) this.#diverged.add(slice);
-    else this.#diverged.delete(slice);
+    const key = `${resource} ${keyOf(object.meta)}`;
+    if (corrected === this.#diverged.has(key)) return;
+    if (corrected) this.#diverged.add(key);
+    else this.#diverged.delete(key);
     this.#releaseAfter(AGREED_FOR_MS);
   }
 

@@ -131,7 +131,7 @@ test('Flannel gets all that it needs offline; only the patch that it can do with
   );
 });
 
-test("Calico's reads, refusals included, are answered offline, as is its token request, but not its patch of a pod", async () => {
+test("without --network-plugin, Calico's reads and its token request are answered offline, but not its patch of a pod", async () => {
   const calico = await plugin('calico-node', 'calico/v0.0.0 (linux/amd64) kubernetes/$Format', [
     { resources: ['nodes', 'pods', 'namespaces'] },
     { resources: ['configmaps'], resourceNames: ['full-cluster-state'] },

@@ -7,6 +7,7 @@ const mounting = process.getuid?.() === 0 || process.env.CI ? ['disks', 'power']
 test.concurrent.each([
   ...mounting,
   'model',
+  'calico',
   'servers',
   'access',
   'crashes',

@@ -17,6 +17,7 @@ const lanes = [
     'odd-input',
     'leases',
     'site',
+    'calico',
     'model',
     'fuzz',
     'installed',

@@ -69,6 +69,7 @@ export function define(command: Command): void {
           restartPods,
           requireLink,
           linkCommand,
+          networkPlugin: settings.networkPlugin,
           settings: edited,
           podsAsInstalled,
         });

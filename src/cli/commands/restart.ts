@@ -79,6 +79,7 @@ async function offlineRisks(pod: Pod, { settings, kubelet }: LocalNode): Promise
     .map((it) => ({ ...it, pod: { ...it.pod, status: pod.status } }));
   const { address, securePort: proxySecurePort, link } = status;
   const cluster = { servers: link.servers.map(({ url }) => new URL(url)) };
-  const around = surroundingsOf({ address, proxySecurePort, cluster, clock: SYSTEM_CLOCK }, status);
+  const { networkPlugin } = settings;
+  const around = surroundingsOf({ address, proxySecurePort, cluster, networkPlugin, clock: SYSTEM_CLOCK }, status);
   return risksIn(await judgeReboot({ readiness: { ...readiness, pods }, clients }, kubelet, around), pod);
 }

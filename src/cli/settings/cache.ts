@@ -1,5 +1,5 @@
 import type { Resource } from '../../kube/request.ts';
-import { ignored, kind, list, listOf, path, type Setting, size } from './kinds.ts';
+import { choice, ignored, kind, list, listOf, path, type Setting, size } from './kinds.ts';
 
 const account = kind('namespace/name', 'NAMESPACE/NAME', (text) =>
   /^[a-z0-9-]+\/[a-z0-9.-]+$/i.test(text) ? text.toLowerCase() : undefined,
@@ -33,6 +33,10 @@ export const cacheSettings = {
     'Agents to cache besides kubelet, kube-proxy, CoreDNS and the other defaults; * for all, and -NAME for one less.',
   ),
   cacheServiceAccounts: listOf(account, 'Service accounts to cache whatever their User-Agent.'),
+  networkPlugin: choice('none', 'calico')(
+    'The network plugin that the hub helps to boot offline. calico is for Canal too; Flannel needs no help.',
+    'none',
+  ),
   cacheMaxSize: size("Limit for the views on disk, compressed. The least used go first, and kubelet's last.", '256Mi'),
   cacheKeyFile: path(
     'File with the key that seals the cache, 32 bytes or more. Without it, the hub makes a key, which install seals where there is a TPM.',

@@ -8,6 +8,7 @@ import { selectFilters } from '../../../src/filtering/selection.ts';
 import { projectRoot, tempDir } from '../../support/scratch.ts';
 
 const names = builtInFilters.map(({ name }) => name);
+const calico = ['calicoconfig', 'calicoaddresses'];
 
 async function select(flags: Record<string, string> = {}, yaml?: string) {
   const file = yaml && join(tempDir(), 'outpost.yaml');
@@ -17,7 +18,9 @@ async function select(flags: Record<string, string> = {}, yaml?: string) {
 }
 
 const off = async (flags: Record<string, string>) =>
-  (await select(flags)).filter(({ enabled }) => !enabled).map(({ filter }) => filter.name);
+  (await select({ networkPlugin: 'calico', ...flags }))
+    .filter(({ enabled }) => !enabled)
+    .map(({ filter }) => filter.name);
 
 test('every file in filters/ has its place in the order', () => {
   const files = readdirSync(join(projectRoot, 'filters')).map((file) => file.replace('.ts', ''));
@@ -26,17 +29,18 @@ test('every file in filters/ has its place in the order', () => {
 
 test.each([
   [{}, []],
+  [{ networkPlugin: 'none' }, calico],
   [{ tlsCertFile: 'hub.pem' }, ['forwardkubesvctraffic']],
   [{ servingCert: 'cluster' }, []],
   [{ servingCert: 'cluster', disabledResourceFilters: 'rootca,ServiceEnvUpdater' }, ['serviceenv', 'rootca']],
   [{ tlsCertFile: 'hub.pem', enabledResourceFilters: 'forwardkubesvctraffic' }, []],
   [
     { workingMode: 'cloud', servingCert: 'cluster' },
-    ['discardcloudservice', 'forwardkubesvctraffic', 'serviceenv', 'siteendpoints'],
+    ['discardcloudservice', 'forwardkubesvctraffic', 'serviceenv', 'siteendpoints', ...calico],
   ],
   [
     { workingMode: 'cloud', enabledResourceFilters: 'serviceenv,discardcloudservice' },
-    ['forwardkubesvctraffic', 'siteendpoints'],
+    ['forwardkubesvctraffic', 'siteendpoints', ...calico],
   ],
   [{ disabledResourceFilters: 'masterservice' }, ['masterservice', 'inclusterconfig']],
   [{ enableResourceFilter: 'false', enabledResourceFilters: 'serviceenv' }, names],
@@ -56,6 +60,7 @@ test.each([
     { enabledResourceFilters: 'forwardkubesvctraffic', disabledResourceFilters: 'rootca,masterservice,serviceenv' },
     'forwardkubesvctraffic cannot run like this',
   ],
+  [{ enabledResourceFilters: 'calicoconfig' }, 'calicoconfig cannot run like this: it needs --network-plugin=calico'],
   [{ hostNetworkServiceAddr: 'fd00::1:443' }, '--host-network-service-addr: "fd00::1:443" is not HOST:PORT'],
 ])('%j is refused', async (flags, message) => {
   await expect(select(flags)).rejects.toMatchObject({
@@ -73,7 +78,7 @@ describe('rules', () => {
     const one = (name: string, place = '') => `  - {name: ${name}, resource: pods, agents: [a], hide: true, ${place}}`;
     const rules = [one('z'), one('b', 'after: rootca'), one('c', 'after: rootca'), one('a', 'before: rootca')];
     const order = (await select({}, ['filter-rules:', ...rules].join('\n'))).map(({ filter }) => filter.name);
-    expect(order.slice(-7)).toEqual(['a', 'rootca', 'b', 'c', 'localendpoints', 'siteendpoints', 'z']);
+    expect(order.slice(-9)).toEqual(['a', 'rootca', 'b', 'c', 'localendpoints', 'siteendpoints', ...calico, 'z']);
   });
 
   test('read the same with a BOM, CRLF and other spellings', async () => {
