@@ -148,9 +148,10 @@ async function measureUplinks() {
 
 async function measureLeader(count: number) {
   const leader = await newHub({ 'working-mode': 'cloud', 'serve-followers': true });
-  await leader.start();
   const pairs = await Promise.all(times(count, (index) => cluster.nodeCertificate(`shop-${index}-a`)));
   const followers = pairs.map((pair) => new BareFollower(cluster, pair, memberOf(leader)));
+  // Its uplink passes through this process, which making the certificates would block.
+  await leader.start();
   const views: { follower: { leader: unknown }; current: () => boolean }[] = [];
   const rows = [['', 'time', "the leader's CPU", 'its RSS', 'its peak']];
   let peak = 0;
