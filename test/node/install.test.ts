@@ -183,6 +183,16 @@ test('it rolls back when its terminal goes away', async () => {
   await expectNodeAsItWas();
 });
 
+test("uninstall --purge removes what those rollbacks left, and no file of anybody else's", async () => {
+  await rig.write('/var/lib/outpost/pki/theirs.key', '');
+  expect(await exists('/var/lib/outpost/pki/local.pem')).toBe(true);
+  await succeed('uninstall', '--purge');
+  expect(await rig.sh("find /etc /opt /var/lib/outpost -path '*outpost*'")).toBe(
+    '/var/lib/outpost\n/var/lib/outpost/pki\n/var/lib/outpost/pki/theirs.key\n',
+  );
+  await expectNodeAsItWas();
+});
+
 test('it puts kubelet behind a confined hub, discards an old cache, and names the pods with the old address', async () => {
   const container = await rig.containerOf(till);
   const kubeconfig = await rig.read(paths.kubeconfig);

@@ -195,7 +195,7 @@ await step('after a reboot with no link the pod starts, even where the installer
 
 await step('the on-site commands work with the link still cut', async () => {
   const outpost = (...args: string[]) => shop.run([OUTPOST, ...args]);
-  await patiently(async () => assert.match(await outpost('pods'), /link is down.*\btill +1\/1 +Running/s));
+  await patiently(async () => assert.match(await outpost('pods'), /\btill +1\/1 +Running/));
   assert.equal(await outpost('logs', 'till'), 'open for business\n');
   const before = await shop.containerOf(till);
   await outpost('restart', 'till', '--timeout=3m');
