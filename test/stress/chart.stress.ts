@@ -69,7 +69,7 @@ function rolledOut() {
 
 /** All that the node has changed of the directories where the hub keeps things, and its units, ports and interfaces. */
 function traces(rig: Rig) {
-  return rig.sh(`cd ${rig.disk}; find etc opt usr | sort; ls var/lib; ls /run | grep outpost || true
+  return rig.sh(`cd ${rig.disk}; find etc opt | sort; find usr ! -type d; ls var/lib; ls /run | grep outpost || true
     systemctl list-units --all --plain --no-legend 'outpost*'
     ip -o link show type dummy; ip -o link show type bridge; ss -Hltn '( sport >= 10261 and sport <= 10271 )'`);
 }

@@ -30,6 +30,6 @@ cp /lib/systemd/system/{sysinit,basic,sockets,multi-user,network,shutdown}.targe
 cp /lib/systemd/system/systemd-journald.{service,socket} $units
 ln -s ../systemd-journald.service $units/sysinit.target.wants
 
-exec env -i container=outpost-test SYSTEMD_UNIT_PATH=/etc/systemd/system:$units \
+exec env -i container=outpost-test SYSTEMD_UNIT_PATH=/run/systemd/transient:/etc/systemd/system:$units \
   SYSTEMD_GENERATOR_PATH=/run/no-generators SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/no-generators \
   /lib/systemd/systemd --unit=multi-user.target --log-target=journal
