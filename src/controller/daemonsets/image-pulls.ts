@@ -13,6 +13,7 @@ import type { DaemonPod } from './state.ts';
 
 /** On a Job and its pod: as a label the Job's name, and as an annotation the name of the pod that asked. */
 const MARK = 'outpost/image-pull';
+const NAME_PREFIX = 'outpost-pull-';
 const DEADLINE_SECONDS = 6 * 3600;
 const CANNOT_PULL = ['ErrImagePull', 'ImagePullBackOff', 'InvalidImageName', 'ErrImageNeverPull'];
 /** kubelet gets this far only with the image. */
@@ -45,19 +46,19 @@ export class ImagePulls {
   /** `changed` gets the keys of the pods whose pulls have changed. */
   constructor(context: ControllerContext, changed: (askers: string[]) => void) {
     this.#context = context;
-    const follow = (path: string, resultOf: (object: Job & Pod) => PullResult | undefined): Informer<Pull> =>
+    const follow = (path: string, read: (object: RawObject) => Pull | undefined): Informer<Pull> =>
       inform(context, {
         url: `${path}?labelSelector=${encodeURIComponent(MARK)}`,
         encoding: 'json',
-        read: (object) => readPull(object, resultOf),
+        read,
         changed: (items, before): void => {
           this.#jobsByAsker = Map.groupBy(this.#jobs.items.values(), ({ asker }) => asker);
           this.#podsByAsker = Map.groupBy(this.#pods.items.values(), ({ asker }) => asker);
           changed([...before].flatMap(([key, was]) => (items.get(key) ?? was)?.asker ?? []));
         },
       });
-    this.#jobs = follow('/apis/batch/v1/jobs', jobResult);
-    this.#pods = follow('/api/v1/pods', podResult);
+    this.#jobs = follow('/apis/batch/v1/jobs', readJob);
+    this.#pods = follow('/api/v1/pods', (object) => readPull(object, podResult));
   }
 
   get listed(): boolean {
@@ -100,6 +101,13 @@ function jobsUrl({ metadata }: DaemonPod): string {
   return `/apis/batch/v1/namespaces/${metadata.namespace}/jobs`;
 }
 
+/** Anybody who may create a Job can give it the marks, so they must not lead the controller to delete another. */
+function readJob(object: RawObject): Pull | undefined {
+  const { name } = object.meta;
+  const pull = readPull(object, jobResult);
+  return name.startsWith(NAME_PREFIX) && pull?.job === name ? pull : undefined;
+}
+
 function readPull(object: RawObject, resultOf: (object: Job & Pod) => PullResult | undefined): Pull | undefined {
   const read = pullFields.read(object);
   const [job, asker] = [read.metadata?.labels?.[MARK], read.metadata?.annotations?.[MARK]];
@@ -127,7 +135,7 @@ function podResult({ status }: Pod): PullResult | undefined {
 function pullJob({ metadata, node, imageReady }: DaemonPod, { hash: revision, spec }: Revision): Job {
   // Every replica arrives at this name, and each new request at another.
   const request = `${metadata.uid} ${revision} ${imageReady?.lastTransitionTime}`;
-  const name = `outpost-pull-${hash('sha256', request).slice(0, 16)}`;
+  const name = `${NAME_PREFIX}${hash('sha256', request).slice(0, 16)}`;
   const marks = { labels: { [MARK]: name }, annotations: { [MARK]: metadata.name } };
   const images = new Map([...(spec.initContainers ?? []), ...spec.containers].map((it) => [it.image, it]));
   const containers = [...images.values()].map(
@@ -154,6 +162,8 @@ function pullJob({ metadata, node, imageReady }: DaemonPod, { hash: revision, sp
           restartPolicy: 'Never',
           tolerations: [{ operator: 'Exists' }],
           imagePullSecrets: spec.imagePullSecrets,
+          // The image's own `true` runs, so it needs the same sandbox. A runtime may also keep its images apart.
+          runtimeClassName: spec.runtimeClassName,
           // For the account's own pull secrets.
           serviceAccountName: spec.serviceAccountName,
           automountServiceAccountToken: false,

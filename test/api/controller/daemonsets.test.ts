@@ -37,6 +37,7 @@ async function deploy(count: number, annotations: Record<string, string>) {
     containers: containers('v1'),
     nodeSelector: { fleet: namespace },
     imagePullSecrets: [{ name: 'key' }],
+    runtimeClassName: 'sandbox',
   };
   const set = await cluster.admin.create(daemonSet(namespace, 'till', annotations, spec));
   const offline = new Set<string>();
@@ -73,6 +74,8 @@ const isUp = (pod: any) => pod && !pod.metadata.deletionTimestamp && conditionOf
 
 beforeAll(async () => {
   cluster = await startCluster({ controllers: ['daemonset-controller', 'job-controller'] });
+  const metadata = { name: 'sandbox' };
+  await cluster.admin.create({ apiVersion: 'node.k8s.io/v1', kind: 'RuntimeClass', metadata, handler: 'runsc' });
   const kubeconfig = await installController(cluster, ['controller.yaml', 'daemonset-strategies.yaml']);
   controller = await startController({ kubeconfig, 'daemonset-strategies': true });
 });
@@ -167,6 +170,7 @@ test('a request for images is answered by a Job on that node, which goes afterwa
       nodeName: node,
       containers: [{ image: 'v2' }],
       imagePullSecrets: [{ name: 'key' }],
+      runtimeClassName: 'sandbox',
       automountServiceAccountToken: false,
     });
     const path = pathOf({ apiVersion: 'v1', kind: 'Pod', ...puller });
@@ -191,6 +195,25 @@ test('a request for images is answered by a Job on that node, which goes afterwa
   );
   expect((await upgrade()).code).toBe(0);
   await fleet.until('v2');
+});
+
+test("the marks of a pull on somebody's Job make the controller delete neither that Job nor another", async () => {
+  const fleet = await deploy(1, { [strategyAnnotation]: 'OTA' });
+  const { namespace, name: asker } = (await fleet.pods())[fleet.nodes[0]].metadata;
+  const spec = { suspend: true, template: { spec: { containers: containers('v1'), restartPolicy: 'Never' } } };
+  const addJob = (name: string, label?: string) => {
+    const marks = label && { labels: { 'outpost/image-pull': label }, annotations: { 'outpost/image-pull': asker } };
+    return cluster.admin.create({ apiVersion: 'batch/v1', kind: 'Job', metadata: { namespace, name, ...marks }, spec });
+  };
+  await addJob('backup');
+  await addJob('decoy', 'backup');
+  await addJob('report', 'report');
+  // A pull that nobody waits for is deleted, which shows that the controller has seen the others.
+  await addJob('outpost-pull-old', 'outpost-pull-old');
+  await eventually(async () => {
+    const jobs = await cluster.admin.list(`/apis/batch/v1/namespaces/${namespace}/jobs`);
+    expect(jobs.map((job) => job.metadata.name)).toEqual(['backup', 'decoy', 'report']);
+  });
 });
 
 test('without its RBAC the controller exits, naming what it lacks', async () => {
