@@ -24,7 +24,7 @@ export async function serveAdmin({ host, port }: HostPort, pages: AdminPages): P
     const [code, text, type = 'text/plain'] = await answer(request, pages).catch(
       (error): Answer => [500, `${error}\n`],
     );
-    response.writeHead(code, { 'content-type': `${type}; charset=utf-8`, 'x-content-type-pages': 'nosniff' });
+    response.writeHead(code, { 'content-type': `${type}; charset=utf-8`, 'x-content-type-options': 'nosniff' });
     response.end(text);
   });
   server.maxConnections = MAX_CONNECTIONS;

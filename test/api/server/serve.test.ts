@@ -107,6 +107,7 @@ describe('a running hub', () => {
     await hub.link.refuse();
     expect((await hub.client().request(`${secrets}/hush`)).json()).toMatchObject({ kind: 'Status', code: 503 });
     expect([(await hub.admin('/v1/healthz')).status, (await hub.admin('/v1/readyz')).status]).toEqual([200, 200]);
+    expect((await hub.admin('/v1/status')).headers['x-content-type-options']).toBe('nosniff');
     const { stdout } = await status(hub);
     expect(stdout).toMatch(
       /Link +! offline.*local CA.*masterservice.*Outbox.*uplink.*\nkubelet .*\nget secrets +kubelet/s,
