@@ -1,6 +1,11 @@
-/** Rows in columns, as kubectl prints them. Control characters in a client's text never reach the terminal. */
+/** Without control characters, with which a pod's or a node's text could command the terminal. */
+export function printable(text: string): string {
+  return text.replace(/\p{C}/gu, '?');
+}
+
+/** Rows in columns, as kubectl prints them. */
 export function columns(rows: readonly (readonly (string | number)[])[], gap = 3): string {
-  const cells = rows.map((row) => row.map((cell) => String(cell).replace(/\p{C}/gu, '?')));
+  const cells = rows.map((row) => row.map((cell) => printable(String(cell))));
   const widths: number[] = [];
   for (const row of cells) for (const [i, cell] of row.entries()) widths[i] = Math.max(widths[i] ?? 0, cell.length);
   const lines = cells.map((row) => row.map((cell, i) => cell.padEnd(widths[i] ?? 0)).join(' '.repeat(gap)));

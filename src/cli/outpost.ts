@@ -1,6 +1,7 @@
 import { Command, CommanderError } from 'commander';
 import { SettingError } from '../base/setting-error.ts';
 import { VERSION } from '../base/version.ts';
+import { printable } from './columns.ts';
 import { fromGoSyntax } from './settings/flags.ts';
 
 /** Each is `commands/NAME.ts`, which exports `define(command)` and is loaded only when it is the one to run. */
@@ -54,7 +55,7 @@ function withoutValue(message: string): string {
 }
 
 function complain(message: string): void {
-  process.stderr.write(`outpost: ${message.trim().replace(/\s*\n\s*/g, ' ')}\n`);
+  process.stderr.write(`outpost: ${printable(message.trim().replace(/\s*[\n\t]\s*/g, ' '))}\n`);
 }
 
 void run(process.argv.slice(2));

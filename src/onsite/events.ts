@@ -3,9 +3,11 @@ import type { Event as NewerEvent } from 'kubernetes-types/events/v1.d.ts';
 import type { QueuedWrite } from '../journal/kind.ts';
 import { parseRequestInfo, type Target } from '../kube/request.ts';
 import { objectIn } from '../wire/framing.ts';
+import { isPlain, type Plain } from '../wire/plain.ts';
 import { FieldCursor } from '../wire/protobuf/cursor.ts';
 import { planOf, readMessage } from '../wire/protobuf/fields.ts';
 import { eventMessages } from '../wire/protobuf/kinds/event.ts';
+import type { Message } from '../wire/protobuf/schema.ts';
 import type { EventsAnswer } from './answers.ts';
 
 /** On an Event that the cluster has yet to hear of, or whose last repeat it has. */
@@ -17,7 +19,9 @@ type EitherEvent = Partial<Event & NewerEvent>;
 export function eventsIn({ recent, queued }: EventsAnswer): Event[] {
   const waiting = new Set(queued.map(({ event }) => event));
   const events = [...Map.groupBy([...recent, ...queued], ({ event }) => event)].map(([path, writes]): Event => {
-    const { namespace, name, group } = parseRequestInfo('GET', path).target as Target;
+    // The URL has passed the hub's checks. The name may come from the body, and be one that no URL may hold.
+    const { namespace, group } = parseRequestInfo('POST', (writes[0] as QueuedWrite).url).target as Target;
+    const name = decodeURIComponent(path.slice(path.lastIndexOf('/') + 1));
     const createsFirst = writes.toSorted((a, b) => Number(a.method !== 'POST') - Number(b.method !== 'POST'));
     const merged: EitherEvent = {};
     for (const part of createsFirst.map((write) => read(write, group))) {
@@ -46,9 +50,21 @@ export function lastSeen({ series, lastTimestamp, eventTime, firstTimestamp }: E
 /** Undefined for a body that is no Event. The outbox has not checked it, and it may be a pod's. */
 function read({ method, contentType, body }: QueuedWrite, group: string): EitherEvent | undefined {
   const headers = { 'content-type': method === 'POST' ? contentType : 'application/json' };
+  const message = eventMessages[group ? `${group}/v1` : 'v1'] ?? {};
   return objectIn({ headers, body: Buffer.from(body, 'base64') }, ({ encoding, bytes }) =>
     encoding === 'json'
-      ? JSON.parse(bytes.toString())
-      : readMessage(new FieldCursor(bytes), planOf(eventMessages[group ? `${group}/v1` : 'v1'] ?? {})),
+      ? wellTyped(JSON.parse(bytes.toString()), message)
+      : readMessage(new FieldCursor(bytes), planOf(message)),
   );
+}
+
+/** The single fields that `message` names, without those whose values are of another type. */
+function wellTyped(object: Plain, message: Message): Plain {
+  const kept: Plain = {};
+  for (const [name, field] of Object.entries(message)) {
+    const value = object[name];
+    if ('scalar' in field && field.scalar.types.includes(typeof value)) kept[name] = value;
+    else if ('message' in field && isPlain(value)) kept[name] = wellTyped(value, field.message);
+  }
+  return kept;
 }

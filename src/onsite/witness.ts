@@ -74,7 +74,7 @@ export class Witness {
     const { verb, target, body, caller, options } = write;
     if (response.status >= 300 || options.dryRun || body.length > MAX_EVENT_BYTES) return response;
     // One that leaves its name to the server cannot be matched with its copy in the outbox, nor with its repeats.
-    const name = target.name || objectIn(write, ({ meta }) => meta.name);
+    const name = target.name || objectIn(write, ({ meta }) => meta.name.toWellFormed());
     if (!name) return response;
     const kept = queuedWriteOf(write, body, name);
     const memory = this.#events[caller.kind === 'node' ? 'node' : 'pods'];

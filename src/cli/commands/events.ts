@@ -1,11 +1,8 @@
 import { type Command, Option } from 'commander';
 import type { Event } from 'kubernetes-types/core/v1.d.ts';
-import { eventsIn, lastSeen, QUEUED_ANNOTATION } from '../../onsite/events.ts';
-import { columns } from '../columns.ts';
+import { eventsIn } from '../../onsite/events.ts';
 import { addLocalNode } from '../onsite/node.ts';
-import { ageOf, printJson } from '../onsite/print.ts';
-
-const TITLES = ['NAMESPACE', 'LAST SEEN', 'TYPE', 'REASON', 'OBJECT', 'DELIVERY', 'MESSAGE'];
+import { eventTable, printJson } from '../onsite/print.ts';
 
 export function define(command: Command): void {
   command
@@ -19,7 +16,7 @@ export function define(command: Command): void {
     );
     if (output) return printJson(events);
     if (!events[0]) return node.note(`No events found${node.where}.`);
-    process.stdout.write(columns([TITLES, ...events.map(rowOf)].map((row) => row.slice(node.namespace ? 1 : 0))));
+    process.stdout.write(eventTable(events, node.namespace));
   });
 }
 
@@ -28,18 +25,4 @@ function isAbout({ involvedObject }: Event, about: string): boolean {
   const its = String(involvedObject.kind).toLowerCase();
   const kindFits = !kind || !involvedObject.kind || [its, `${its}s`].includes(kind.toLowerCase());
   return kindFits && involvedObject.name === name;
-}
-
-function rowOf(event: Event): string[] {
-  const { metadata, type, reason, involvedObject, message, series } = event;
-  const count = Number(series?.count ?? event.count);
-  return [
-    metadata.namespace ?? '',
-    `${ageOf(lastSeen(event))}${count > 1 ? ` (x${count})` : ''}`,
-    type ?? '-',
-    reason ?? '-',
-    [involvedObject.kind, involvedObject.name].filter(Boolean).join('/'),
-    metadata.annotations?.[QUEUED_ANNOTATION] ? 'queued' : 'sent',
-    String(message ?? '').replace(/\s+/g, ' '),
-  ];
 }

@@ -3,7 +3,7 @@ import type { PodList } from 'kubernetes-types/core/v1.d.ts';
 import { callJson } from '../../kube/own-request.ts';
 import { UnreachableError } from '../../kube/status.ts';
 import { type ActionContext, releaseUpgrade, requestImages } from '../../ota/actions.ts';
-import { addLocalNode, type LocalNode, podName } from '../onsite/node.ts';
+import { addLocalNode, type LocalNode, podName, requireOneNamespace } from '../onsite/node.ts';
 import { withInstallation } from '../operator/installation.ts';
 
 const TIMEOUT_MS = 60_000;
@@ -36,8 +36,8 @@ async function namespaceOf(name: string, node: LocalNode, { send, nodeName, sign
   if (node.namespace) return node.namespace;
   const query = new URLSearchParams({ fieldSelector: `spec.nodeName=${nodeName},metadata.name=${name}` });
   const { items } = await callJson<PodList>(send, 'GET', `/api/v1/pods?${query}`, { signal });
-  const namespaces = items.map(({ metadata }) => metadata?.namespace);
-  if (namespaces.length > 1) throw new Error(`${namespaces.join(' and ')} each have a pod ${name}: choose with -n`);
-  if (!namespaces[0]) throw node.noSuchPod(name);
-  return namespaces[0];
+  requireOneNamespace(items);
+  const namespace = items[0]?.metadata?.namespace;
+  if (!namespace) throw node.noSuchPod(name);
+  return namespace;
 }

@@ -11,6 +11,7 @@ import type { Pod } from '../../kube/objects.ts';
 import { type EventsAnswer, kubeletsPods, type PodsAnswer, queuedEvents } from '../../onsite/answers.ts';
 import { type LivePod, livePods } from '../../onsite/live-pods.ts';
 import { podsIn, runtimeOf } from '../../onsite/runtime.ts';
+import { printable } from '../columns.ts';
 import { addSettings } from '../settings/flags.ts';
 import { type Settings, settingsTable } from '../settings/index.ts';
 
@@ -39,7 +40,7 @@ export class LocalNode {
 
   /** On stderr, and only once. */
   note(line: string): void {
-    if (!this.#said.has(line)) process.stderr.write(`${line.replace(/\p{C}/gu, '?')}\n`);
+    if (!this.#said.has(line)) process.stderr.write(`${printable(line)}\n`);
     this.#said.add(line);
   }
 
@@ -69,8 +70,7 @@ export class LocalNode {
   async find(given: string): Promise<Survey & { live: LivePod }> {
     const name = podName(given);
     const survey = await this.survey(name);
-    const namespaces = [...new Set(survey.pods.map(({ pod }) => pod.metadata?.namespace))];
-    if (namespaces.length > 1) throw new Error(`${namespaces.join(' and ')} each have a pod ${name}: choose with -n`);
+    requireOneNamespace(survey.pods.map(({ pod }) => pod));
     // A pod's successor may have its name.
     const live = survey.pods.find(({ runs }) => runs.some(({ state }) => state === 'running')) ?? survey.pods[0];
     if (!live) throw this.noSuchPod(name);
@@ -133,6 +133,13 @@ export function addLocalNode(command: Command, { needsRoot = true } = {}): () =>
 
 export function podName(given: string): string {
   return given.replace(/^(po|pods?)\//, '');
+}
+
+/** Of pods that have the same name. */
+export function requireOneNamespace(pods: readonly Pick<Pod, 'metadata'>[]): void {
+  const namespaces = [...new Set(pods.map(({ metadata }) => metadata?.namespace))];
+  if (namespaces.length > 1)
+    throw new Error(`${namespaces.join(' and ')} each have a pod ${pods[0]?.metadata?.name}: choose with -n`);
 }
 
 export function requireContainer(pod: Pod, name: string): void {

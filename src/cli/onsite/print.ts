@@ -1,4 +1,6 @@
+import type { Event } from 'kubernetes-types/core/v1.d.ts';
 import { SYSTEM_CLOCK } from '../../base/clock.ts';
+import { lastSeen, QUEUED_ANNOTATION } from '../../onsite/events.ts';
 import { type LivePod, lasting, statusWord } from '../../onsite/live-pods.ts';
 import { waitingUpgrade } from '../../ota/conditions.ts';
 import { columns, formatAge } from '../columns.ts';
@@ -10,7 +12,7 @@ export function printJson(value: object | readonly object[]): void {
 }
 
 /** Of a time in milliseconds since 1970. */
-export function ageOf(time: number): string {
+function ageOf(time: number): string {
   return Number.isNaN(time) ? '<unknown>' : formatAge((SYSTEM_CLOCK.date() - time) / 1000);
 }
 
@@ -46,4 +48,25 @@ export function podTable(pods: readonly LivePod[], namespace: string | undefined
     ([title]) => (title !== 'NAMESPACE' || !namespace) && (title !== 'UPGRADE' || waits),
   );
   return columns([shown.map(([title]) => title), ...pods.map((it) => shown.map(([, cell]) => cell(it) ?? '<none>'))]);
+}
+
+const EVENT_TITLES = ['NAMESPACE', 'LAST SEEN', 'TYPE', 'REASON', 'OBJECT', 'DELIVERY', 'MESSAGE'];
+/** Every row is padded to the longest cell, and a pod chooses these. */
+const MAX_CELL_LENGTH = 128;
+
+export function eventTable(events: readonly Event[], namespace: string | undefined): string {
+  return columns([EVENT_TITLES, ...events.map(eventRow)].map((row) => row.slice(namespace ? 1 : 0)));
+}
+
+function eventRow(event: Event): string[] {
+  const { metadata, type, reason, involvedObject, message, series } = event;
+  const count = series?.count ?? event.count ?? 1;
+  const object = [involvedObject.kind, involvedObject.name].filter(Boolean).join('/');
+  return [
+    metadata.namespace ?? '',
+    `${ageOf(lastSeen(event))}${count > 1 ? ` (x${count})` : ''}`,
+    ...[type ?? '-', reason ?? '-', object].map((cell) => cell.slice(0, MAX_CELL_LENGTH)),
+    metadata.annotations?.[QUEUED_ANNOTATION] ? 'queued' : 'sent',
+    (message ?? '').replace(/\s+/g, ' '),
+  ];
 }

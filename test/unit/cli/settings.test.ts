@@ -119,6 +119,7 @@ describe('the settings file', () => {
 test.each([
   ['--join-tokn=abcdef.0123456789abcdef', "unknown option '--join-tokn'"],
   ['serve --config=/nonexistent.yaml', '--config /nonexistent.yaml'],
+  ['serve --config=/\u001b[2J\u009b', '--config /?[2J?'],
   ['--working-mode=local', '--working-mode=local'],
   ['--host-control-plane-address=127.0.0.1:1', '--host-control-plane-address'],
   ['--serve-port=10261', 'must differ'],

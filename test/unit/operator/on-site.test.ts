@@ -1,6 +1,7 @@
 import { appendFileSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
+import { eventTable } from '../../../src/cli/onsite/print.ts';
 import { ownRequest } from '../../../src/kube/own-request.ts';
 import { eventsIn } from '../../../src/onsite/events.ts';
 import { livePods, statusWord } from '../../../src/onsite/live-pods.ts';
@@ -158,5 +159,22 @@ describe('the hub', () => {
       involvedObject: metadata,
       message: 'x'.repeat(999),
     });
+  });
+
+  const odd = { toString: 0 };
+  test.each<[string, object]>([
+    ['a time that is no text', { lastTimestamp: odd, series: { lastObservedTime: odd, count: odd } }],
+    ['fields of the wrong types', { message: odd, reason: odd, count: odd, involvedObject: { kind: odd, name: [] } }],
+    ['a very long reason', { reason: 'x'.repeat(7000) }],
+    ...['..', 'a/b', '%', '?', '\ud800'].map((name): [string, object] => [
+      `the name ${JSON.stringify(name)}`,
+      { metadata: { name } },
+    ]),
+  ])("a pod's Event with %s neither fails nor spoils the table of the others", async (_, fields) => {
+    const core = '/api/v1/namespaces/odd/events';
+    await send('POST', core, { metadata: { name: 'odd' }, ...fields }, 201, pod);
+    await send('POST', core, { metadata: { name: 'till.2' }, reason: 'Pulled' }, 201);
+    const table = eventTable(eventsIn({ recent: witness.recentEvents(), queued: [] }), undefined);
+    expect(table).toMatch(/^odd .* Pulled .{1,300}$/m);
   });
 });
