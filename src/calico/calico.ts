@@ -2,7 +2,7 @@ import { accountUser } from '../auth/principal.ts';
 import type { Principals } from '../auth/principals.ts';
 import type { Log } from '../base/telemetry.ts';
 import type { WriteKind } from '../journal/kind.ts';
-import { PLUGIN_ACCOUNTS } from '../kube/calico.ts';
+import { CALICO_ACCOUNTS, PLUGIN_ACCOUNTS } from '../kube/calico.ts';
 import type { ApiRequest, ApiResponse, Handler, Link, Stage } from '../kube/handler.ts';
 import type { Target } from '../kube/request.ts';
 import { UnreachableError } from '../kube/status.ts';
@@ -12,7 +12,7 @@ import { answererOf, isHubsAnswer } from './calls.ts';
 import type { PluginHandler } from './plugin-path.ts';
 import { PodNetworks } from './pod-networks.ts';
 import { asksForPluginToken, warmUp } from './warm-up.ts';
-import { calicoWrites } from './writes.ts';
+import { calicoWrites, isCalicoCall } from './writes.ts';
 
 export interface CalicoParts {
   readonly nodeName: string;
@@ -34,7 +34,7 @@ export class Calico {
 
   constructor(parts: CalicoParts) {
     const { nodeName, store, principals, log } = parts;
-    const users = PLUGIN_ACCOUNTS.map((account) => accountUser(...(account.split('/') as [string, string])));
+    const users = PLUGIN_ACCOUNTS.map(userOf);
     this.#parts = parts;
     this.#networks = new Map(users.map((user) => [user, new PodNetworks(user, store, principals.pods)]));
     this.writes = calicoWrites({
@@ -52,6 +52,7 @@ export class Calico {
     const serve: PluginHandler = (request, adapted, next) => {
       if (request.caller.kind !== 'token' || request.options.dryRun) return next(request);
       if (asksForPluginToken(request)) return this.#issueToken(request, next, (own) => serve(own, false, next));
+      if (isCalicoCall(request, 'create', 'tiers')) return this.#createTier(request, next);
       const answer = answererOf(request);
       if (!answer) return next(request);
       return principals.identify(request).then((principal) => {
@@ -61,6 +62,22 @@ export class Calico {
       });
     };
     return serve;
+  }
+
+  /**
+   * calico-node creates the default tiers at every start, and exits unless it gets 201 or 409. The first one in a
+   * cluster has seen no 409 that the cache could give again, so its create is sent a second time.
+   */
+  async #createTier(request: ApiRequest, next: Handler): Promise<ApiResponse> {
+    const response = await next(request);
+    if (response.status !== 201 || !Buffer.isBuffer(request.body)) return response;
+    const whole = await bufferResponse(response);
+    const user = this.#parts.principals.known(request)?.user;
+    if (CALICO_ACCOUNTS.some((account) => userOf(account) === user))
+      await next(request)
+        .then(bufferResponse)
+        .catch(() => {});
+    return whole;
   }
 
   async #issueToken(request: ApiRequest, next: Handler, asPlugin: Handler): Promise<ApiResponse> {
@@ -73,4 +90,8 @@ export class Calico {
       .finally(() => (this.#warmingUp = undefined));
     return whole;
   }
+}
+
+function userOf(account: string): string {
+  return accountUser(...(account.split('/') as [string, string]));
 }

@@ -8,7 +8,7 @@ import { bufferResponse } from '../wire/framing.ts';
 import { allocationOf, type Block, covers } from './block.ts';
 import { isPodGet, withAnnotations } from './pod-answer.ts';
 import { addressesIn, areSame, isSandbox, type PodNetworks, sandboxOf } from './pod-networks.ts';
-import { annotationsIn, isHandleGet, isIpam, isStatusPatch, noSuchHandle } from './writes.ts';
+import { annotationsIn, isCalicoCall, isHandleGet, isStatusPatch, noSuchHandle } from './writes.ts';
 
 /** The API server's own limit. */
 const MAX_BODY_BYTES = 3 << 20;
@@ -32,8 +32,8 @@ export function answererOf(request: ApiRequest): ((call: Call) => Promise<ApiRes
   if (request.rehearsal) return undefined;
   if (isPodGet(request)) return getPod;
   if (isStatusPatch(request)) return patchStatus;
-  if (isIpam(request, 'create', 'ipamhandles')) return createHandle;
-  return isIpam(request, 'update', 'ipamblocks') ? updateBlock : undefined;
+  if (isCalicoCall(request, 'create', 'ipamhandles')) return createHandle;
+  return isCalicoCall(request, 'update', 'ipamblocks') ? updateBlock : undefined;
 }
 
 export function isHubsAnswer({ headers }: ApiResponse): boolean {

@@ -80,13 +80,13 @@ export function isStatusPatch({ verb, target }: RequestInfo): boolean {
   return verb === 'patch' && target?.group === '' && target.resource === 'pods' && target.subresource === 'status';
 }
 
-export function isIpam({ verb, target }: RequestInfo, wanted: string, resource: string): boolean {
+export function isCalicoCall({ verb, target }: RequestInfo, wanted: string, resource: string): boolean {
   return verb === wanted && target?.group === CALICO_API.group && target.resource === resource;
 }
 
 /** Of a handle that may be a pod's. calico-node reads those of its tunnels. */
 export function isHandleGet(request: RequestInfo): boolean {
-  return isIpam(request, 'get', 'ipamhandles') && !request.target?.name.includes('-tunnel-addr-');
+  return isCalicoCall(request, 'get', 'ipamhandles') && !request.target?.name.includes('-tunnel-addr-');
 }
 
 export function noSuchHandle(target: Target): ApiResponse {

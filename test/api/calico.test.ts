@@ -4,7 +4,7 @@ import { blockPath, calicoApi, readIpam } from '../support/calico/ipam.ts';
 import { CalicoNode, cniTemplate, filledIn, layouts } from '../support/calico/node.ts';
 import { annotation } from '../support/calico/plugin.ts';
 import { eventually, protobuf } from '../support/index.ts';
-import { cutLink, restoreLink } from './cache/outage.ts';
+import { cutLink, restartOffline, restoreLink } from './cache/outage.ts';
 
 // test/stress/calico.stress.ts makes the same requests with the manifest's layout, and with faults at random points.
 
@@ -67,6 +67,15 @@ test('a pod keeps its addresses through two offline reboots, and no late DEL fre
 
   await node.stop('web');
   expect(await readIpam(node.admin, node.network)).toEqual({ allocations: [], handles: [] });
+});
+
+test('the calico-node that has created a tier gets 409 for it offline', async () => {
+  await open();
+  const tier = { apiVersion: 'crd.projectcalico.org/v1', kind: 'Tier', metadata: { name: node.network } };
+  await node.agent.create(tier);
+  await restartOffline(node.hub);
+  await expect(node.agent.create(tier)).rejects.toMatchObject({ status: 409 });
+  await node.admin.delete(tier);
 });
 
 test('the addresses of a pod that stopped offline are freed after the return', async () => {

@@ -76,6 +76,11 @@ export class CalicoNode {
     return this.hub.cluster.admin;
   }
 
+  /** A client with calico-node's token. */
+  get agent() {
+    return this.hub.podClient({ token: this.agentToken, agent: 'calico-node' });
+  }
+
   get running() {
     return this.sandboxes.filter(({ addresses }) => addresses);
   }
@@ -88,9 +93,8 @@ export class CalicoNode {
   async startCalico() {
     const { namespace, name, key } = this.layout;
     const { data } = await eventually(() => this.hub.client().get(configMap({ namespace, name })));
-    const agent = this.hub.podClient({ token: this.agentToken, agent: 'install' });
     const path = `/api/v1/namespaces/${namespace}/serviceaccounts/calico-cni-plugin/token`;
-    const { status } = await agent.create({ spec: { expirationSeconds: 86_400 } }, path);
+    const { status } = await this.agent.create({ spec: { expirationSeconds: 86_400 } }, path);
     this.config = filledIn(data[key], this.network);
     const client = this.hub.podClient({ token: status.token, agent: 'calico' });
     this.plugin = new StandInPlugin(client, this.config, this.namespace, this.blocks);
@@ -200,7 +204,9 @@ export class CalicoNode {
     const account = (name: string) => `system:serviceaccount:${namespace}:${name}`;
     await this.admin.apply({ apiVersion: 'v1', kind: 'Namespace', metadata: { name: namespace } });
     for (const it of ['calico-node', 'calico-cni-plugin']) await cluster.serviceAccount(namespace, it);
-    await cluster.grant(account('calico-node'), [{ resources: ['serviceaccounts/token'], verbs: ['create'] }]);
+    await cluster.grant(account('calico-node'), [
+      { apiGroups: ['', group], resources: ['serviceaccounts/token', 'tiers'], verbs: ['create'] },
+    ]);
     await cluster.grant(account('calico-cni-plugin'), [
       { resources: ['pods', 'nodes', 'namespaces'], verbs: ['get'] },
       { resources: ['pods/status'], verbs: ['patch'] },
@@ -224,7 +230,7 @@ export class CalicoNode {
 /** Calico's kinds, with no schema. */
 async function defineKinds({ admin }: Cluster) {
   const schema = { openAPIV3Schema: { type: 'object', 'x-kubernetes-preserve-unknown-fields': true } };
-  for (const kind of ['IPAMBlock', 'IPAMHandle', 'ClusterInformation']) {
+  for (const kind of ['IPAMBlock', 'IPAMHandle', 'ClusterInformation', 'Tier']) {
     const plural = `${kind.toLowerCase()}s`;
     const versions = [{ name: 'v1', served: true, storage: true, schema }];
     await admin.apply({
