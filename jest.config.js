@@ -13,6 +13,14 @@ const project = (name, settings) => ({
 const withNode = process.getuid() === 0 || process.env.CI;
 if (!withNode) console.warn('Leaving out test/node, which needs root.');
 
+// These need a network plugin's real programs, which are built by hand; see docs/development.md.
+const { CALICO, FLANNEL } = process.env;
+const plugins = [CALICO && 'calico', FLANNEL && 'flannel', CALICO && FLANNEL && 'canal'].filter(Boolean);
+const withPlugins = {
+  testMatch: plugins.map((name) => `<rootDir>/test/plugins/${name}.test.ts`),
+  globalSetup: './test/support/jest/fetch-node.js',
+};
+
 export default {
   projects: [
     project('unit'),
@@ -20,6 +28,7 @@ export default {
     // Jest runs a project's own set-up only where some of its tests are selected.
     project('api', { globalSetup: './test/support/jest/share-cluster.js' }),
     ...(withNode ? [project('node', { globalSetup: './test/support/jest/fetch-node.js' })] : []),
+    ...(plugins.length > 0 ? [project('plugins', withPlugins)] : []),
   ],
   globalSetup: './test/support/jest/begin.js',
   testSequencer: './test/support/jest/slow-first.js',
