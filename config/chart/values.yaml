@@ -25,7 +25,7 @@ hub:
   # The nodes that get the hub. More labels narrow the choice; set this one to null to drop it.
   nodeSelector:
     openyurt.io/is-edge-worker: "true"
-  # Any key of docs/settings.md. They replace /etc/outpost/outpost.yaml on each node. Paths must be absolute.
+  # Any key of docs/settings.md but join-token. They replace /etc/outpost/outpost.yaml on each node. Paths must be absolute.
   settings:
     annotate-node: true
 
@@ -42,7 +42,7 @@ installer:
 controller:
   enabled: true
   replicas: 1
-  # It stays off the hub's nodes and all edge nodes in any case.
+  # It also avoids the hub's nodes and those labelled as edge nodes. See "Where it runs" in docs/controller.md.
   nodeSelector:
     kubernetes.io/os: linux
   tolerations:

@@ -55,6 +55,7 @@ test('settings reach the hub as they were written', async () => {
     nodepoolName: '$(HOME)$$',
     annotateNode: false,
   });
+  expect(hubSettings(await renderChart({ hub: { settings: null } }))).toEqual({});
   expect(hubSettings(await renderChart(everything))).toMatchObject({ namespace: 'edge-system', otaUpgrades: true });
 });
 
@@ -76,6 +77,9 @@ test.each([
   [{ uninstal: true }, /uninstal/],
   [{ uninstall: 'false' }, /uninstall/],
   [{ installer: { maxUnavailable: 0 } }, /maxUnavailable/],
+  [{ installer: { timeout: 'soon' } }, /timeout/],
+  [{ hub: { settings: { annotateNode: false } } }, /as annotate-node/],
+  [{ hub: { settings: { 'join-token': 'abcdef.0123456789abcdef' } } }, /would be readable/],
   [{ otaUpgrades: true }, /otaUpgrades needs daemonSetStrategies/],
 ])('the chart refuses %j', async (values, why) => {
   await expect(renderChart(values)).rejects.toThrow(why);

@@ -93,7 +93,7 @@ spec:
             {{- end }}
             {{- if .Values.controller.approveServingCerts }}
             - --approve-serving-certs
-            {{- with get .Values.hub.settings "dummy-if-ip" }}
+            {{- with get (.Values.hub.settings | default dict) "dummy-if-ip" }}
             - --hub-addresses={{ . }}
             {{- end }}
             {{- end }}

@@ -1,4 +1,4 @@
-{{- $settings := .Values.hub.settings }}
+{{- $settings := .Values.hub.settings | default dict }}
 {{- $address := get $settings "dummy-if-ip" | default (contains ":" (get $settings "bind-address") | ternary "fd00::2:1" "169.254.2.1") }}
 {{- range .Values.networkPolicyNamespaces }}
 ---

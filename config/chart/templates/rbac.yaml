@@ -51,7 +51,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-{{- if eq (toString (get .Values.hub.settings "enable-pool-service-topology")) "true" }}
+{{- if eq (toString (get (.Values.hub.settings | default dict) "enable-pool-service-topology")) "true" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
