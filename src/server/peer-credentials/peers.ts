@@ -72,12 +72,20 @@ export class PeerCredentials {
     const links = new Set(byLink.keys());
     if (links.size > 0) await this.#processes.claim(links, (link) => byLink.get(link)?.answer(true), yieldIfDue);
     const why = `it is in a container, hidden from the hub's user, or none of --trusted-executables=${this.#executables}`;
-    for (const link of links) this.#refuse(byLink.get(link) as Query, false, why);
+    if (links.size === 0) return;
+    // No process has a socket that was closed meanwhile, even if it was kubelet's.
+    this.#refused = true;
+    const unclaimed = [...links].map((link) => byLink.get(link) as Query);
+    const open = await findOwners(unclaimed.map(({ socket }) => socket).filter(isConnected), yieldIfDue);
+    for (const query of unclaimed) {
+      if (open.has(query.socket)) this.#refuse(query, false, why);
+      else query.answer(false);
+    }
   }
 
   #refuse({ answer }: Query, verdict: false | undefined, why: string): void {
     this.#log.warn({ why }, 'a caller with no token on the plain port is not the node, so it goes on as anonymous');
-    this.#unserved.note({ address: '127.0.0.1' }, 'failed', 'not-the-node');
+    if (verdict === false) this.#unserved.note({ address: '127.0.0.1' }, 'failed', 'not-the-node');
     this.#refused = true;
     answer(verdict);
   }
