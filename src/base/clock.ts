@@ -7,3 +7,8 @@ export interface Clock {
 }
 
 export const SYSTEM_CLOCK: Clock = { now: () => performance.now(), date: () => Date.now() };
+
+/** In whole seconds, as Kubernetes writes times. */
+export function timestamp(date: number): string {
+  return new Date(date).toISOString().replace(/\.\d+/, '');
+}

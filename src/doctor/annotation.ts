@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Node } from 'kubernetes-types/core/v1.d.ts';
-import type { Clock } from '../base/clock.ts';
+import { type Clock, timestamp } from '../base/clock.ts';
 import type { Log } from '../base/telemetry.ts';
 import { VERSION } from '../base/version.ts';
-import { type HubReport, parseHubReport, timestamp } from '../fleet/hub-report.ts';
+import { type HubReport, parseHubReport } from '../fleet/hub-report.ts';
 import { runningKubelet } from '../install/kubelet.ts';
 import { autonomyOf } from '../kube/autonomy.ts';
 import { autonomyConditionOf, setAutonomyCondition, VERDICT_ANNOTATION } from '../kube/fleet.ts';

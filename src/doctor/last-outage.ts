@@ -1,5 +1,5 @@
-import type { Clock } from '../base/clock.ts';
-import { type PastOutage, timestamp } from '../fleet/hub-report.ts';
+import { type Clock, timestamp } from '../base/clock.ts';
+import type { PastOutage } from '../fleet/hub-report.ts';
 import type { Link } from '../kube/handler.ts';
 import type { Records, Tables } from '../store/table.ts';
 

@@ -1,8 +1,7 @@
 import { uptime } from 'node:os';
-import type { Clock } from '../base/clock.ts';
+import { type Clock, timestamp } from '../base/clock.ts';
 import { addressOf, type HostPort, hostPort } from '../base/net.ts';
 import type { Log } from '../base/telemetry.ts';
-import { timestamp } from '../fleet/hub-report.ts';
 import type { Cluster } from '../kube/credentials.ts';
 import type { Handler } from '../kube/handler.ts';
 import { type UnservedClient, WHY } from '../server/unserved.ts';

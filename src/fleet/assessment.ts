@@ -1,6 +1,7 @@
 import type { Toleration } from 'kubernetes-types/core/v1.d.ts';
+import { timestamp } from '../base/clock.ts';
 import { toleratedSeconds } from '../kube/autonomy.ts';
-import { type HubReport, timestamp } from './hub-report.ts';
+import type { HubReport } from './hub-report.ts';
 import type { NodeFacts } from './node-facts.ts';
 
 /** The worst first, each with its level. As in doctor, `fail` is for a node that would not get through an outage. */

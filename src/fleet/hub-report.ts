@@ -58,11 +58,6 @@ export function parseHubReport(text: string): HubReport | undefined {
   };
 }
 
-/** In whole seconds, as Kubernetes writes times. */
-export function timestamp(date: number): string {
-  return new Date(date).toISOString().replace(/\.\d+/, '');
-}
-
 function parseJson(text: string): unknown {
   try {
     return text.length <= MAX_LENGTH ? JSON.parse(text) : undefined;

@@ -1,7 +1,7 @@
 import { existsSync, readlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { writeAtomically } from '../base/atomic-file.ts';
-import type { Clock } from '../base/clock.ts';
+import { type Clock, timestamp } from '../base/clock.ts';
 import { ROLLING_BACK, readIfPresent } from './changes.ts';
 import type { JobResult } from './node-job.ts';
 
@@ -39,7 +39,7 @@ export async function runInstaller({ stateDir, clock, job, print }: InstallerOpt
   // Each time, since the pod's status shows the end of the last run's log.
   print(outcome.output.trimEnd());
   if (outcome.succeeded) return;
-  const next = new Date(nextAttempt(outcome)).toISOString().replace(/\.\d+/, '');
+  const next = timestamp(nextAttempt(outcome));
   throw new Error(`attempt ${outcome.attempts} failed. The next is after ${next}, or when this pod is replaced`);
 }
 

@@ -1,6 +1,7 @@
 import type { TokenRequest } from 'kubernetes-types/authentication/v1.d.ts';
 import { accountPrincipal, claimsOf, NODE, type Principal } from '../auth/principal.ts';
 import type { Origin } from '../auth/principals.ts';
+import { timestamp } from '../base/clock.ts';
 import { readBody } from '../kube/body.ts';
 import {
   type ApiRequest,
@@ -179,10 +180,10 @@ export class TokenReplay {
    */
   #dueNow({ at, answer }: Issued): Issued {
     const { token = '', expirationTimestamp = '' } = answer.status ?? {};
-    const due = new Date(Math.min(Date.parse(expirationTimestamp), this.#parts.clock.date()));
+    const due = Math.min(Date.parse(expirationTimestamp), this.#parts.clock.date());
     return {
       at,
-      answer: { ...answer, status: { token, expirationTimestamp: due.toISOString().replace(/\.\d+/, '') } },
+      answer: { ...answer, status: { token, expirationTimestamp: timestamp(due) } },
     };
   }
 

@@ -1,5 +1,6 @@
 import { existsSync } from 'node:fs';
 import protobuf from 'protobufjs';
+import { timestamp } from '../base/clock.ts';
 import type { Kubelet } from '../install/kubelet.ts';
 import { Runtime } from '../install/runtime.ts';
 
@@ -152,5 +153,5 @@ async function addressesOf(runtime: Runtime, id: string): Promise<string[]> {
 
 function timeOf(nanoseconds: Nanoseconds): string | undefined {
   const seconds = Math.floor(Number(nanoseconds.toString()) / 1e9);
-  return seconds > 0 ? new Date(seconds * 1000).toISOString().replace('.000', '') : undefined;
+  return seconds > 0 ? timestamp(seconds * 1000) : undefined;
 }
