@@ -1,6 +1,8 @@
 import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, beforeAll, expect, jest, test } from '@jest/globals';
+import { adaptCniConfig } from '../../src/kube/calico.ts';
+import { cniTemplate, filledIn } from '../support/calico/node.ts';
 import {
   eventually,
   injectedEnv,
@@ -404,18 +406,22 @@ test('with the hub up and kubelet stopped, the node turns NotReady on time', asy
   await eventually(async () => (await rig.nodeReadiness()) === 'True');
 });
 
-test('uninstall refuses while a container or a CNI file names the hub, and then restores the node', async () => {
+test("uninstall refuses while a container or a CNI file names the hub, and then restores the node and Calico's flag", async () => {
   const cniFile = '/etc/cni/net.d/plugin.d/kubeconfig';
   await rig.write(cniFile, 'server: https://[169.254.2.1]:10268\n');
+  const [calicoFile, calicoConfig] = ['/etc/cni/net.d/10-calico.conflist', filledIn(cniTemplate())];
+  await rig.write(calicoFile, adaptCniConfig(calicoConfig, 'https://169.254.2.1:10268')!);
   const refused = await outpost('uninstall');
   expect(refused).toMatchObject({
     code: 1,
-    stdout: expect.stringContaining(`  default/till (main, web)\n  ${cniFile}\n`),
+    stdout: expect.stringContaining(`  default/till (main, web)\n  ${calicoFile}\n  ${cniFile}\n`),
   });
   expect(await kubeletIsBehindHub()).toBe(true);
 
   const half = await outpost('uninstall', '--restart-pods');
   expect(half).toMatchObject({ code: 1, stdout: expect.stringContaining(`without it:\n  ${cniFile}\n`) });
+  expect(JSON.parse(await rig.read(calicoFile))).toEqual(JSON.parse(calicoConfig));
+  await rig.run(['rm', calicoFile]);
   expect(await hostOf(till)).toBe(publicName);
   expect(await pidOf('outpost')).not.toBe('0');
 
