@@ -81,9 +81,14 @@ export class Rig extends Machine {
 
   /** Starts kubelet behind the hub, and does not wait for it. */
   async startKubelet(flags: Flags = {}) {
-    return this.spawn(
+    const kubelet = this.spawn(
       await this.kubeletCommand({ 'bootstrap-kubeconfig': '', kubeconfig: paths.hubKubeconfig, ...flags }),
     );
+    // On a busy machine kubelet 1.34 can die at its start of a data race of its own. systemd would start it again.
+    void kubelet.exited.then((code) => {
+      if (code === 2 && kubelet.logs().includes('fatal error: concurrent map')) kubelet.start();
+    });
+    return kubelet;
   }
 
   /** The status of the Node's Ready condition, as the cluster has it. */
