@@ -42,6 +42,8 @@ export class ClientProcesses {
       const exact = sockets.filter((socket) => socket.port === port).map(({ link }) => link);
       const newest = network === host ? this.#newest(sockets.map(({ link }) => link)) : [];
       const holders = await holdersOf(new Set(exact.length > 0 ? exact : newest), pids, yieldIfDue);
+      // Several namespaces may have the same address.
+      if (holders.length === 0) continue;
       return holders.flatMap((pid) => ifThere(() => describe(pid, address, this.#clock.date()), pid) ?? []);
     }
     return [];
