@@ -20,10 +20,10 @@ const { name, engines } = JSON.parse(readFileSync('package.json', 'utf8'));
 const NODE = Number(/\d+/.exec(engines.node)[0]);
 const FILTER_API = 'src/filtering/api.ts';
 /**
- * Both shell and JavaScript. glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub
- * 40 MB, and takes the setting against that only from the environment of a new process.
+ * Both shell and JavaScript, for two settings that a running process cannot change. glibc gives each thread a pool of
+ * memory that no other can reuse, which costs a loaded hub 40 MB. V8's young generation would grow from 2 MB to 64 MB.
  */
-const SHELL_START = `#!/bin/sh\n':' //; MALLOC_ARENA_MAX=1 exec "\${OUTPOST_NODE:-node}" "$0" "$@"`;
+const SHELL_START = `#!/bin/sh\n':' //; MALLOC_ARENA_MAX=1 exec "\${OUTPOST_NODE:-node}" --max-semi-space-size=1 "$0" "$@"`;
 
 if (wanted.package) mendGlobalGitInstall();
 const { build } = await import('esbuild');

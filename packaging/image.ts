@@ -47,7 +47,7 @@ export async function writeImage(file: string, name: string, source: string, opt
   const process = {
     User: '65532:65532',
     Env: ['PATH=/usr/bin', 'MALLOC_ARENA_MAX=1'],
-    Entrypoint: [`${HOME}/bin/node`, `${HOME}/dist/outpost.js`],
+    Entrypoint: [`${HOME}/bin/node`, '--max-semi-space-size=1', `${HOME}/dist/outpost.js`],
     Cmd: ['controller'],
   };
   const rootfs = { type: 'layers', diff_ids: unpacked };
