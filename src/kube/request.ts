@@ -234,3 +234,7 @@ function readOptions(path: string, params = NO_PARAMETERS, common = NO_PARAMETER
 
 const NO_PARAMETERS = new URLSearchParams();
 const NO_OPTIONS = readOptions('');
+
+export function renewsLease({ verb, target }: RequestInfo): boolean {
+  return verb === 'update' && target?.resource === 'leases';
+}

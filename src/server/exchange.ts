@@ -14,7 +14,7 @@ import {
   header,
   statusResponse,
 } from '../kube/handler.ts';
-import { agentOf, isLongRunning, parseRequestInfo, type RequestInfo, splitUrl } from '../kube/request.ts';
+import { agentOf, isLongRunning, parseRequestInfo, type RequestInfo, renewsLease, splitUrl } from '../kube/request.ts';
 import { failure, StatusError } from '../kube/status.ts';
 import { type Account, OVER, type Spender } from './budget.ts';
 import type { Channel, Upgrade } from './channel.ts';
@@ -128,6 +128,8 @@ export class ClientExchange implements OpenRequest, Spender {
       };
 
       if (upgrade) await this.#tunnel(this.#request, upgrade);
+      else if (this.#isNode && renewsLease(info))
+        await this.#context.scheduler.duringRenewal(this.#serve(this.#request));
       else await this.#serve(this.#request);
     } catch (error) {
       this.#fail(error as Error);

@@ -2,6 +2,7 @@ import type { Readable } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
 import Client from 'undici/lib/dispatcher/client.js';
 import type { ApiRequest } from '../kube/handler.ts';
+import { renewsLease } from '../kube/request.ts';
 import type { Exchange } from './exchange.ts';
 
 /** A burst waits for whichever connection comes free first, since each handshake costs kilobytes. */
@@ -119,10 +120,6 @@ export class Pool {
     this.#idle = this.#idle.filter((idle) => !idle.socket.destroyed);
     this.#sweeper = this.#idle.length > 1 ? this.#sweeper?.refresh() : undefined;
   }
-}
-
-function renewsLease({ verb, target }: ApiRequest): boolean {
-  return verb === 'update' && target?.resource === 'leases';
 }
 
 /** undici destroys a stream when an attempt fails, though it has read nothing. A bare iterable can be offered again. */
