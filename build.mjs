@@ -20,10 +20,12 @@ const { name, engines } = JSON.parse(readFileSync('package.json', 'utf8'));
 const NODE = Number(/\d+/.exec(engines.node)[0]);
 const FILTER_API = 'src/filtering/api.ts';
 /**
- * Both shell and JavaScript, for two settings that a running process cannot change. glibc gives each thread a pool of
- * memory that no other can reuse, which costs a loaded hub 40 MB. V8's young generation would grow from 2 MB to 64 MB.
+ * glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub 40 MB. It also raises the
+ * size from which it returns a freed buffer to the system, unless that is fixed. Fixing it fixes the third one too.
  */
-const SHELL_START = `#!/bin/sh\n':' //; MALLOC_ARENA_MAX=1 exec "\${OUTPOST_NODE:-node}" --max-semi-space-size=1 "$0" "$@"`;
+const MALLOC = 'MALLOC_ARENA_MAX=1 MALLOC_MMAP_THRESHOLD_=300000 MALLOC_TRIM_THRESHOLD_=4000000';
+/** Both shell and JavaScript, for what a running process cannot change. V8's young generation would grow to 64 MB. */
+const SHELL_START = `#!/bin/sh\n':' //; ${MALLOC} exec "\${OUTPOST_NODE:-node}" --max-semi-space-size=1 "$0" "$@"`;
 
 if (wanted.package) mendGlobalGitInstall();
 const { build } = await import('esbuild');

@@ -1,7 +1,7 @@
 import { getHeapStatistics, setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 
-// All that the hub does to V8's memory, each trick with what it saves. Two more have to be set before Node.js starts,
+// All that the hub does to V8's memory, each trick with what it saves. A few more have to be set before Node.js starts,
 // and are in `SHELL_START` in build.mjs.
 
 const FLAGS = [
@@ -43,6 +43,15 @@ export function noteGarbage(size: number, type: 'minor' | 'major'): void {
   gc ??= runInNewContext('gc');
   if (type === 'minor') gc?.({ type });
   else gc?.();
+}
+
+/**
+ * Takes a result of zlib from the engine that made it, without a copy. A `minor` collection cannot free an engine, so
+ * 70 MB of their results would pile up. A small one may be part of a slab, and stays where it is.
+ */
+export function takeFromEngine(result: Buffer): Buffer {
+  const { buffer, byteOffset, length } = result;
+  return length < 64 << 10 ? result : Buffer.from((buffer as ArrayBuffer).transfer(), byteOffset, length);
 }
 
 /** V8 collects dead buffers that have lived for a while only once buffers have grown by this much. */

@@ -1,5 +1,5 @@
 import { brotliCompressSync, brotliDecompressSync, constants, crc32 } from 'node:zlib';
-import { noteGarbage } from '../base/runtime-tuning.ts';
+import { noteGarbage, takeFromEngine } from '../base/runtime-tuning.ts';
 import { type Database, isDamage } from './database.ts';
 import { type Entry, NO_BYTES, pack, packedSize, packInto, removes, SEGMENT_BYTES, unpack } from './entries.ts';
 import type { StoredHead, StoredView, ViewLog, ViewWrite } from './protocol.ts';
@@ -313,5 +313,6 @@ function compress(packed: Buffer): Segment {
 
 function decompress(segment: Segment): Buffer {
   noteGarbage(segment.readUInt32BE(0), 'minor');
-  return brotliDecompressSync(segment.subarray(4), { chunkSize: segment.readUInt32BE(0) + constants.Z_MIN_CHUNK });
+  const chunkSize = segment.readUInt32BE(0) + constants.Z_MIN_CHUNK;
+  return takeFromEngine(brotliDecompressSync(segment.subarray(4), { chunkSize }));
 }

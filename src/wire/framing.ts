@@ -1,6 +1,6 @@
 import { pipeline } from 'node:stream';
 import { createGunzip, gunzipSync } from 'node:zlib';
-import { noteGarbage } from '../base/runtime-tuning.ts';
+import { noteGarbage, takeFromEngine } from '../base/runtime-tuning.ts';
 import { type Body, type Meter, readBody } from '../kube/body.ts';
 import { type ApiResponse, type Headers, header } from '../kube/handler.ts';
 import { StatusError } from '../kube/status.ts';
@@ -86,7 +86,8 @@ export function inflateAtOnce(response: ApiResponse): ApiResponse & { body: Buff
   const size = body.readUInt32LE(body.length - 4);
   if (response.meter) noteGarbage(size, 'minor');
   try {
-    return withBody(response, gunzipSync(body, { chunkSize: size + 64, maxOutputLength: INFLATED_AT_ONCE_BYTES }));
+    const whole = gunzipSync(body, { chunkSize: size + 64, maxOutputLength: INFLATED_AT_ONCE_BYTES });
+    return withBody(response, takeFromEngine(whole));
   } catch {
     throw malformed('its gzip stream is damaged');
   }
