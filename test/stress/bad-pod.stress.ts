@@ -1,4 +1,5 @@
 // One pod goes past every limit, while kubelet renews its lease and keeps its views.
+
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
@@ -19,16 +20,19 @@ import {
   pathOf,
   protobuf,
   startCluster,
+  streamingResources,
   times,
   unique,
 } from '../support/index.ts';
+import { auditRenewals } from './audit.ts';
 import { assertSound, atMost, Outcomes, repeat, report, short, size } from './scenario.ts';
 import { openScene } from './scene.ts';
 
 // With a thread for each request, the kernel lets a renewal pass the pod's large lists. In Go's own queues it would wait
 // for up to a second, by chance, which says nothing about the hub.
 process.env.GOMAXPROCS = '64';
-const own = short ? undefined : await startCluster();
+const audit = short ? undefined : auditRenewals();
+const own = audit && (await startCluster({ streaming: streamingResources, apiServerFlags: audit.apiServerFlags }));
 const scene = await openScene('bad-pod', { cluster: own, flags: { 'cache-agents': '*', 'cache-max-size': '4Mi' } });
 const { hub } = scene;
 const { cluster } = hub;
@@ -75,7 +79,8 @@ const renewals = new Worker(new URL('renewals.js', import.meta.url), {
   workerData: [await direct(), await renewing(hub.client(), scene.lease), await direct(), alone],
   execArgv: [],
 });
-async function renewalTimes(): Promise<[before: number, throughHub: number, after: number, alone: number][]> {
+type Timed = { id: string; ms: number };
+async function renewalTimes(): Promise<[before: Timed, throughHub: Timed, after: Timed, alone: Timed][]> {
   renewals.postMessage('');
   return (await once(renewals, 'message'))[0];
 }
@@ -126,15 +131,20 @@ async function tries(
   const rounds = await renewalTimes();
   // The round that is under way counts too.
   rounds.push(...(await eventually(() => renewalTimes().then((times) => times.length > 0 && times))));
-  const most = (of: (round: number[]) => number) => Math.max(...rounds.map(of));
-  const added = most(([before, throughHub, after]) => throughHub - Math.max(before, after));
-  const slowestDirect = most(([before, , after]) => Math.max(before, after));
+  const most = (of: (round: Timed[]) => number) => Math.max(...rounds.map(of));
+  // A busy server takes 5 ms over one renewal and 200 ms over the next, so its own time is taken off each.
+  const inServer = audit?.serverTimes();
+  const onTheWay = ({ id, ms }: Timed) => ms - (inServer?.get(id) ?? 0);
+  const added = most(
+    ([before, throughHub, after]) => onTheWay(throughHub) - Math.max(onTheWay(before), onTheWay(after)),
+  );
+  const slowestDirect = most(([before, , after]) => Math.max(before.ms, after.ms));
   const figures = [
     rounds.length,
-    median(rounds.map((it) => it[1])),
+    median(rounds.map((it) => it[1].ms)),
     slowestDirect,
     added,
-    most((it) => it[3]),
+    most((it) => it[3].ms),
     takePeakRss(),
   ];
   rows.push([what, `${outcomes}`, ...figures.map(figure)]);

@@ -1,13 +1,17 @@
 // Renews a lease through the hub and others directly, all at the same moment, in a thread that the busy main one cannot
-// delay. A message collects the rounds, each with a time for each request.
+// delay. A message collects the rounds, each with a time and an Audit-ID for each request.
+import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import http from 'node:http';
 import https from 'node:https';
+import { setPriority } from 'node:os';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { parentPort, workerData } from 'node:worker_threads';
 
-const headers = { 'content-type': 'application/json' };
+// On Linux this is for one thread. Waiting for a processor here would count as the hub's delay.
+if (!process.env.SHORT) setPriority(-15);
+
 const rounds = [];
 parentPort.on('message', () => parentPort.postMessage(rounds.splice(0)));
 
@@ -17,16 +21,17 @@ function sender({ client: { url, ca, cert, key }, path, body }) {
   const options = {
     method: body ? 'PUT' : 'GET',
     path,
-    headers,
     agent: new protocol.Agent({ keepAlive: true, ca, cert, key }),
   };
   return async () => {
+    const id = randomUUID();
+    const headers = { 'content-type': 'application/json', 'audit-id': id };
     const start = performance.now();
-    const [response] = await once(protocol.request(url, options).end(body), 'response');
+    const [response] = await once(protocol.request(url, { ...options, headers }).end(body), 'response');
     const answer = await text(response);
     if (response.statusCode !== 200) throw new Error(`${path} got ${answer}`);
     body &&= answer;
-    return performance.now() - start;
+    return { id, ms: performance.now() - start };
   };
 }
 
