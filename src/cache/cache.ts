@@ -107,7 +107,9 @@ export class Cache implements Observable<CacheReport> {
         .catch((error: Error) => log.error({ problem: error.message }, 'the upkeep of the cache failed'))
         .finally(() => (ticking = undefined));
     }, TICK_SECONDS * 1000).unref();
-    const unlisten = link.onChange((online) => online || views.savePositions());
+    // etcd may have been restored while the hub was away, so the next list must count even with a lower version.
+    this.#observations.settle();
+    const unlisten = link.onChange((online) => (online ? this.#observations.settle() : views.savePositions()));
     this.#stop = (): void => {
       clearInterval(timer);
       unlisten();

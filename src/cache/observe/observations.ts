@@ -90,7 +90,7 @@ export class Observations {
     return newer.filter((observation) => contradicts(observation, asked, answered));
   }
 
-  /** Called every few seconds. Drops what no view lacks any more. */
+  /** Called every few seconds, and after a restart or an outage. Drops what no view lacks any more. */
   settle(): void {
     this.#weight = 0;
     for (const [key, { owner, scope, observations }] of this.#records) {
