@@ -91,6 +91,16 @@ export class Rig extends Machine {
     return kubelet;
   }
 
+  /**
+   * The kernel remembers for two minutes where a call that got no answer was sent, such as to a pod's address from before
+   * a reboot. A later call that draws the same source port goes there too, whatever kube-proxy says by then.
+   */
+  async forgetUnansweredCalls() {
+    const { stderr } = await this.attempt(['conntrack', '--delete', '--proto=tcp', '--state=SYN_SENT']);
+    // It exits with 1 where there was none.
+    if (!stderr.includes('deleted')) throw new Error(`conntrack failed: ${stderr}`);
+  }
+
   /** The status of the Node's Ready condition, as the cluster has it. */
   async nodeReadiness() {
     return readiness(await this.cluster.admin.get(`/api/v1/nodes/${this.nodeName}`));

@@ -39,6 +39,7 @@ export class Shop {
       return address.startsWith(podSubnet.replace('0/24', '')) && answers.includes(stockPage);
     };
     await eventually(serving, { timeout: 120_000, interval: 50 });
+    await this.rig.forgetUnansweredCalls();
   }
 
   /** What the till has printed since its first good answer after the last boot. */

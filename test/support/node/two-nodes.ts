@@ -106,7 +106,9 @@ export class TwoNodes {
     await Promise.all(nodes.map(({ rig }) => rig.powerOff()));
     await Promise.all(nodes.map((node) => node.boot()));
     const started = Math.max(...(await Promise.all(nodes.map((node) => node.untilPodsRun()))));
-    return ((await this.untilWorking(started)) - started) / 1000;
+    const working = await this.untilWorking(started);
+    await Promise.all(this.nodes.map(({ rig }) => rig.forgetUnansweredCalls()));
+    return (working - started) / 1000;
   }
 
   /** Waits for an unbroken run of good calls and lookups on both nodes, begun after `since`. Returns when it began. */
