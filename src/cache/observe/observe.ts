@@ -86,7 +86,11 @@ class Observer {
     // A variable of the generator would keep the last event in memory while the watch is quiet.
     const note = (event: WatchEvent): void => {
       if (event.type === 'ERROR') event instanceof UnreadableEvent && this.#about('unknown');
-      else if (initial && event.type === 'ADDED') initial.add(event.object);
+      else if (initial && event.object.type.kind === 'Table') {
+        // The mark for the end of the initial events is hidden in a row, so the first bookmark stands for it.
+        this.#about('unknown', event.object.meta.resourceVersion);
+        if (event.type === 'BOOKMARK') initial = undefined;
+      } else if (initial && event.type === 'ADDED') initial.add(event.object);
       else if (event.type !== 'BOOKMARK') this.#object(event.object, event.type === 'DELETED');
       else if (initial && endsInitialEvents(event)) {
         initial.end(event.object.meta.resourceVersion, 'whole');

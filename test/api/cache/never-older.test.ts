@@ -81,6 +81,20 @@ const lessons: Record<string, (it: Scene) => Promise<unknown>> = {
   ),
 };
 
+test('an object that is added in a streaming list of Tables, which is still open, outdates the older list', async () => {
+  const { ns, app, maps } = await scene();
+  const streaming = 'sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true';
+  const watch = await app.watch(`${maps}?${streaming}`, { accept: table });
+  await watch.next(({ type }) => type === 'BOOKMARK');
+  await admin.create(configMap({ namespace: ns, name: 'new' }));
+  await watch.next(({ type }) => type === 'ADDED');
+  await cutLink(hub);
+  const status = await statusOf(app, maps);
+  watch.close();
+  await restoreLink(hub);
+  expect(status).toBe(503);
+});
+
 describe('after a restart with no link, a client gets nothing older than it has learnt by', () => {
   const scenes = new Map<string, Scene>();
   beforeAll(async () => {
