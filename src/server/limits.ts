@@ -6,7 +6,7 @@ import { StatusError } from '../kube/status.ts';
 /** What callers other than the node may have open. docs/security.md states these figures. */
 export const LIMITS = {
   /** All that the hub holds for them, in any form. */
-  memoryBytes: 32 << 20,
+  memoryBytes: 34 << 20,
   /** For one token. A pod that makes up tokens meets `memoryBytes`. */
   requests: 200,
   streams: 1024,

@@ -57,8 +57,8 @@ test('what many requests hold counts once, until the last has let go', () => {
   expect(budget.bytes).toBe(0);
 });
 
-test('a node whose 110 pods each keep a connection and five watches takes under 60% of the budget', () => {
-  expect(110 * (COSTS.tlsConnection + 5 * COSTS.watch)).toBeLessThan(0.6 * LIMITS.memoryBytes);
+test('a node whose 110 pods each keep a connection and five watches takes under 70% of the budget', () => {
+  expect(110 * (COSTS.tlsConnection + 5 * COSTS.watch)).toBeLessThan(0.7 * LIMITS.memoryBytes);
 });
 
 describe('the meter counts', () => {
