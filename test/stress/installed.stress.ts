@@ -1,6 +1,5 @@
 // An installed node under the real systemd: to and from the first release, reboots with a TPM, and a new cluster.
 import assert from 'node:assert/strict';
-import { symlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { joinControllers, kubeadmJoin, mainPid, startKubeletUnit, startTpm } from '../node/install/kubeadm-node.ts';
 import {
@@ -37,7 +36,7 @@ async function buildFirstRelease() {
   const archive = await attempt(['git', 'archive', `--output=${dir}/source.tar`, FIRST_RELEASE], { cwd: projectRoot });
   assert.equal(archive.code, 0, `this needs commit ${FIRST_RELEASE}; in a shallow clone, run git fetch --unshallow`);
   await run(['tar', '-xf', 'source.tar'], { cwd: dir });
-  symlinkSync(join(projectRoot, 'node_modules'), join(dir, 'node_modules'));
+  await run(['npm', 'ci', '--ignore-scripts', '--no-audit', '--no-fund'], { cwd: dir });
   await run([process.execPath, 'build.mjs'], { cwd: dir });
   return join(dir, 'dist/outpost.js');
 }
