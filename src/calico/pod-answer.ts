@@ -10,6 +10,7 @@ const podFields = fields<Pod>([
   'metadata.annotations',
   'spec.nodeName',
   'spec.hostNetwork',
+  'status.phase',
   'status.podIPs',
 ]);
 

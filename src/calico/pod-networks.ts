@@ -87,13 +87,18 @@ export class PodNetworks {
     const known = this.get(pod);
     const sandbox = isSandbox(annotations[CONTAINER_ID]) ? annotations[CONTAINER_ID] : '';
     const claimed = addressesIn(annotations[POD_IPS]);
-    const agreed = sandbox !== '' && areSame(claimed, status?.podIPs?.map(({ ip }) => ip as string) ?? []);
+    // A pod that has ended keeps its last addresses in its status, and another may have them by now.
+    const runs = sandbox !== '' && status?.phase !== 'Succeeded' && status?.phase !== 'Failed';
+    const agreed = runs && areSame(claimed, status?.podIPs?.map(({ ip }) => ip as string) ?? []);
+    const unknown = { uid, sandbox: '', up: false, addresses: [], holders: [] };
+    // After a power cut, the cache may still have the pod that this record's has replaced.
+    if (known && known.uid !== uid && !fresh) return unknown;
     if (known?.uid === uid) {
       const moved = known.sandbox === '' || (known.up && known.sandbox !== sandbox);
       if (!fresh || !agreed || !moved || areSame(claimed, known.addresses)) return known;
     }
     const up = agreed && this.#othersWith(pod, claimed).length === 0;
-    return this.#set(pod, { uid, sandbox, up, addresses: up ? claimed : [], holders: up ? [sandbox] : [] });
+    return this.#set(pod, up ? { uid, sandbox, up, addresses: claimed, holders: [sandbox] } : unknown);
   }
 
   /** The plugin has given the pod a new sandbox, with addresses from its IPAM. */
