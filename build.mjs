@@ -21,7 +21,8 @@ const NODE = Number(/\d+/.exec(engines.node)[0]);
 const FILTER_API = 'src/filtering/api.ts';
 /**
  * glibc gives each thread a pool of memory that no other can reuse, which costs a loaded hub 40 MB. It also raises the
- * size from which it returns a freed buffer to the system, unless that is fixed. Fixing it fixes the third one too.
+ * size from which it returns a freed buffer to the system, unless that is fixed. Once it is, glibc no longer adjusts
+ * the trim threshold either, so that is set too.
  */
 const MALLOC = 'MALLOC_ARENA_MAX=1 MALLOC_MMAP_THRESHOLD_=300000 MALLOC_TRIM_THRESHOLD_=4000000';
 /** Both shell and JavaScript, for what a running process cannot change. V8's young generation would grow to 64 MB. */
